@@ -1,0 +1,1 @@
+//! Gives a KVM guest its performance counters: emulated, mediated or passed through.
