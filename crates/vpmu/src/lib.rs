@@ -1,1 +1,40 @@
 //! Gives a KVM guest its performance counters: emulated, mediated or passed through.
+//!
+//! Any VMM built on `kvm-ioctls` can use this crate. [`Host::plan`] turns a [`Request`] into a
+//! [`Plan`], or into a [`Refusal`] that names the cause and the remedy. The plan then has one step
+//! for each stage of building a VM:
+//!
+//! ```no_run
+//! use kvm_ioctls::Kvm;
+//! use tallyvm_vpmu::{Host, Mode, Request};
+//!
+//! let kvm = Kvm::new()?;
+//! let plan = Host::probe(&kvm).plan(&Request::new(Mode::Passthrough))?;
+//!
+//! let vm = kvm.create_vm()?;
+//! vm.create_irq_chip()?;
+//! plan.configure_vm(&vm)?;
+//!
+//! let vcpu = plan.create_vcpu(&vm, 0)?;
+//! let mut cpuid = kvm.get_supported_cpuid(kvm_bindings::KVM_MAX_CPUID_ENTRIES)?;
+//! plan.configure_cpuid(&mut cpuid);
+//! vcpu.set_cpuid2(&cpuid)?;
+//! plan.configure_vcpu(&vcpu)?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+#![warn(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
+
+mod cpuid;
+mod error;
+mod host;
+mod plan;
+mod request;
+mod statistics;
+pub mod uapi;
+
+pub use error::{Error, Refusal};
+pub use host::{Counters, Host};
+pub use plan::{Backend, Plan};
+pub use request::{Mode, Request};
+pub use statistics::{Counts, Statistics};

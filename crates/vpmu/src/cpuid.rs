@@ -1,0 +1,138 @@
+//! The CPUID leaves that describe a PMU.
+
+use kvm_bindings::{CpuId, kvm_cpuid_entry2};
+
+use crate::Counters;
+
+const FEATURES: u32 = 1;
+const FEATURES_ECX_DTES64: u32 = 1 << 2;
+const FEATURES_ECX_DS_CPL: u32 = 1 << 4;
+const FEATURES_ECX_PDCM: u32 = 1 << 15;
+const FEATURES_EDX_DS: u32 = 1 << 21;
+
+pub(crate) const EXTENDED_FEATURES: u32 = 7;
+pub(crate) const EXTENDED_FEATURES_EDX_HYBRID: u32 = 1 << 15;
+const EXTENDED_FEATURES_EDX_ARCH_LBR: u32 = 1 << 19;
+
+const INTEL_PMU: u32 = 0xa;
+const INTEL_PMU_EXTENSIONS: u32 = 0x23;
+
+const AMD_FEATURES: u32 = 0x8000_0001;
+const AMD_FEATURES_ECX_CORE_COUNTERS: u32 = 1 << 23;
+const AMD_PMU: u32 = 0x8000_0022;
+const AMD_PMU_EAX_VERSION_2: u32 = 1 << 0;
+
+fn leaf(cpuid: &CpuId, function: u32) -> Option<&kvm_cpuid_entry2> {
+    let mut entries = cpuid.as_slice().iter();
+    entries.find(|entry| entry.function == function && entry.index == 0)
+}
+
+/// The counters of the Intel PMU that `cpuid` describes.
+pub(crate) fn intel_counters(cpuid: &CpuId) -> Option<Counters> {
+    let pmu = leaf(cpuid, INTEL_PMU)?;
+    let [version, general, ..] = pmu.eax.to_le_bytes();
+    let fixed = pmu.edx.to_le_bytes()[0] & 0x1f;
+    (version > 0 && general > 0).then_some(Counters { general, fixed })
+}
+
+/// The counters of the AMD PMU that `cpuid` describes, given that there is one.
+pub(crate) fn amd_counters(cpuid: &CpuId) -> Counters {
+    let has_core_counters = leaf(cpuid, AMD_FEATURES)
+        .is_some_and(|leaf| leaf.ecx & AMD_FEATURES_ECX_CORE_COUNTERS != 0);
+    let general = match leaf(cpuid, AMD_PMU) {
+        Some(pmu) if pmu.eax & AMD_PMU_EAX_VERSION_2 != 0 => pmu.ebx.to_le_bytes()[0] & 0xf,
+        _ if has_core_counters => 6,
+        _ => 4,
+    };
+    Counters { general, fixed: 0 }
+}
+
+/// Hides the debug store (PEBS, BTS) and the LBR, which no mode gives to guests.
+pub(crate) fn hide_unsupported_features(cpuid: &mut CpuId) {
+    for entry in cpuid.as_mut_slice() {
+        match (entry.function, entry.index) {
+            (FEATURES, _) => {
+                entry.ecx &= !(FEATURES_ECX_DTES64 | FEATURES_ECX_DS_CPL);
+                entry.edx &= !FEATURES_EDX_DS;
+            }
+            (EXTENDED_FEATURES, 0) => entry.edx &= !EXTENDED_FEATURES_EDX_ARCH_LBR,
+            _ => {}
+        }
+    }
+}
+
+/// Hides the counters, Intel's and AMD's alike.
+pub(crate) fn hide_counters(cpuid: &mut CpuId) {
+    for entry in cpuid.as_mut_slice() {
+        match entry.function {
+            FEATURES => entry.ecx &= !FEATURES_ECX_PDCM,
+            AMD_FEATURES => entry.ecx &= !AMD_FEATURES_ECX_CORE_COUNTERS,
+            INTEL_PMU | INTEL_PMU_EXTENSIONS | AMD_PMU => {
+                (entry.eax, entry.ebx, entry.ecx, entry.edx) = (0, 0, 0, 0);
+            }
+            _ => {}
+        }
+    }
+}
+
+/// Whether `cpuid` announces `IA32_PERF_CAPABILITIES`.
+pub(crate) fn has_perf_capabilities(cpuid: &CpuId) -> bool {
+    leaf(cpuid, FEATURES).is_some_and(|leaf| leaf.ecx & FEATURES_ECX_PDCM != 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn cpuid(leaves: &[(u32, [u32; 4])]) -> CpuId {
+        let entry = |&(function, [eax, ebx, ecx, edx]): &(u32, [u32; 4])| kvm_cpuid_entry2 {
+            function,
+            eax,
+            ebx,
+            ecx,
+            edx,
+            ..Default::default()
+        };
+        CpuId::from_entries(&leaves.iter().map(entry).collect::<Vec<_>>()).unwrap()
+    }
+
+    fn registers(cpuid: &CpuId, function: u32) -> [u32; 4] {
+        let leaf = leaf(cpuid, function).unwrap();
+        [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx]
+    }
+
+    #[test]
+    fn reads_intel_counters() {
+        let skylake = cpuid(&[(0xa, [0x0730_0402, 0, 0, 0x8603])]);
+        let counters = intel_counters(&skylake).unwrap();
+        assert_eq!((counters.general, counters.fixed), (4, 3));
+        assert_eq!(intel_counters(&cpuid(&[(0xa, [0; 4])])), None);
+    }
+
+    #[test]
+    fn reads_each_generation_of_amd_counters() {
+        let core_counters = (0x8000_0001, [0, 0, 1 << 23, 0]);
+        let version_2 = (0x8000_0022, [1, 0x105, 0, 0]);
+        assert_eq!(amd_counters(&cpuid(&[])).general, 4);
+        assert_eq!(amd_counters(&cpuid(&[core_counters])).general, 6);
+        assert_eq!(amd_counters(&cpuid(&[core_counters, version_2])).general, 5);
+    }
+
+    #[test]
+    fn hiding_touches_only_pmu_bits() {
+        let all = [u32::MAX; 4];
+        let mut cpuid = cpuid(&[1, 4, 7, 0xa, 0x8000_0001, 0x8000_0022].map(|leaf| (leaf, all)));
+
+        hide_unsupported_features(&mut cpuid);
+        assert_eq!(registers(&cpuid, 1), [!0, !0, !0x14, !0x20_0000]);
+        assert_eq!(registers(&cpuid, 7), [!0, !0, !0, !0x8_0000]);
+        assert_eq!(registers(&cpuid, 0xa), all);
+
+        hide_counters(&mut cpuid);
+        assert_eq!(registers(&cpuid, 1), [!0, !0, !0x8014, !0x20_0000]);
+        assert_eq!(registers(&cpuid, 4), all);
+        assert_eq!(registers(&cpuid, 0xa), [0; 4]);
+        assert_eq!(registers(&cpuid, 0x8000_0001), [!0, !0, !0x80_0000, !0]);
+        assert_eq!(registers(&cpuid, 0x8000_0022), [0; 4]);
+    }
+}

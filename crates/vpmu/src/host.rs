@@ -1,0 +1,177 @@
+//! What this host can offer, and the choice of a backend for a request.
+
+use std::arch::x86_64::{__cpuid, __cpuid_count};
+use std::fs;
+use std::path::Path;
+
+use kvm_bindings::{KVM_CAP_PMU_CAPABILITY, KVM_MAX_CPUID_ENTRIES};
+use kvm_ioctls::Kvm;
+
+use crate::{Backend, Mode, Plan, Refusal, Request, cpuid, uapi};
+
+const MEDIATED_INSTEAD: &str = "this host kernel lacks the tallyvm patches, so PMU passthrough \
+    uses KVM's mediated vPMU, which switches the counters on every exit";
+const MEDIATED_ON_AMD: &str = "the tallyvm patches are for Intel hosts, so PMU passthrough uses \
+    KVM's mediated vPMU, which switches the counters on every exit";
+const WATCHDOG_HOLDS_A_COUNTER: &str = "the host's NMI watchdog holds a performance counter, so \
+    one of the guest's may not count; free it with `sysctl kernel.nmi_watchdog=0`";
+
+/// How many counters a guest gets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// General-purpose counters.
+    pub general: u8,
+    /// Fixed-function counters.
+    pub fixed: u8,
+}
+
+/// This host's support for guest PMUs, at the time of [`Host::probe`].
+#[derive(Clone, Debug)]
+pub struct Host {
+    is_intel: bool,
+    counters: Result<Counters, Refusal>,
+    has_mediated_pmu: bool,
+    has_passthrough: bool,
+    has_nmi_watchdog: bool,
+}
+
+impl Host {
+    /// Asks KVM, the CPU and the kernel's settings what they offer.
+    pub fn probe(kvm: &Kvm) -> Self {
+        let is_intel = __cpuid(0).ebx.to_le_bytes() == *b"Genu";
+        let has_passthrough = uapi::supported_flags(kvm) & uapi::KVM_PMU_PASSTHROUGH_ENABLE != 0;
+        // No capability reports the mediated vPMU.
+        let mediated = module_switch(vendor_module(is_intel), "enable_mediated_pmu");
+        Self {
+            is_intel,
+            counters: guest_counters(kvm, is_intel).ok_or_else(why_no_counters),
+            has_mediated_pmu: has_passthrough || mediated == Some(true),
+            has_passthrough,
+            has_nmi_watchdog: nmi_watchdog_is_on(),
+        }
+    }
+
+    /// The counters that a guest with a PMU gets here, if any.
+    pub fn counters(&self) -> Option<Counters> {
+        self.counters.as_ref().ok().copied()
+    }
+
+    /// Decides how to meet `request`.
+    ///
+    /// Whether the host's own perf events stand in the way shows only when a vCPU is created:
+    /// see [`Plan::create_vcpu`] and [`Plan::rehearse`].
+    pub fn plan(&self, request: &Request) -> Result<Plan, Refusal> {
+        if request.mode != Mode::Off {
+            self.counters.clone()?;
+        }
+        let (backend, notice) = match request.mode {
+            Mode::Off => (Backend::None, None),
+            Mode::Kvm if self.has_mediated_pmu => (Backend::Mediated, None),
+            Mode::Kvm => (
+                Backend::Emulated,
+                self.has_nmi_watchdog.then_some(WATCHDOG_HOLDS_A_COUNTER),
+            ),
+            Mode::Passthrough if self.has_passthrough => (Backend::Passthrough, None),
+            Mode::Passthrough if !self.has_mediated_pmu => {
+                let module = vendor_module(self.is_intel);
+                return Err(Refusal::NoPassthrough { module });
+            }
+            Mode::Passthrough if self.is_intel => (Backend::Mediated, Some(MEDIATED_INSTEAD)),
+            Mode::Passthrough => (Backend::Mediated, Some(MEDIATED_ON_AMD)),
+        };
+        Ok(Plan { backend, notice })
+    }
+}
+
+fn vendor_module(is_intel: bool) -> &'static str {
+    if is_intel { "kvm_intel" } else { "kvm_amd" }
+}
+
+fn guest_counters(kvm: &Kvm, is_intel: bool) -> Option<Counters> {
+    let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).ok()?;
+    if is_intel {
+        return cpuid::intel_counters(&supported);
+    }
+    // AMD's four oldest counters have no CPUID bit, so ask KVM whether it has a PMU at all.
+    let has_pmu = kvm.check_extension_raw(KVM_CAP_PMU_CAPABILITY.into()) > 0;
+    has_pmu.then(|| cpuid::amd_counters(&supported))
+}
+
+fn why_no_counters() -> Refusal {
+    let features = __cpuid_count(cpuid::EXTENDED_FEATURES, 0);
+    let is_hybrid = features.edx & cpuid::EXTENDED_FEATURES_EDX_HYBRID != 0;
+    // KVM clears `enable_pmu` by itself on a host without a PMU, so that alone proves nothing.
+    let host_has_pmu = Path::new("/sys/bus/event_source/devices/cpu").exists();
+    refusal_without_counters(is_hybrid, host_has_pmu, module_switch("kvm", "enable_pmu"))
+}
+
+fn refusal_without_counters(
+    is_hybrid: bool,
+    host_has_pmu: bool,
+    enable_pmu: Option<bool>,
+) -> Refusal {
+    match (is_hybrid, host_has_pmu, enable_pmu) {
+        (true, ..) => Refusal::HybridCpu,
+        (false, true, Some(false)) => Refusal::DisabledInKvm,
+        _ => Refusal::NoPmu,
+    }
+}
+
+fn module_switch(module: &str, parameter: &str) -> Option<bool> {
+    let value = fs::read_to_string(format!("/sys/module/{module}/parameters/{parameter}")).ok()?;
+    Some(value.trim() == "Y")
+}
+
+pub(crate) fn nmi_watchdog_is_on() -> bool {
+    fs::read_to_string("/proc/sys/kernel/nmi_watchdog").is_ok_and(|value| value.trim() == "1")
+}
+
+// These cover the hosts that the lab cannot simulate; guest-tests covers the others for real.
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn amd_host(has_mediated_pmu: bool) -> Host {
+        Host {
+            is_intel: false,
+            counters: Ok(Counters {
+                general: 6,
+                fixed: 0,
+            }),
+            has_mediated_pmu,
+            has_passthrough: false,
+            has_nmi_watchdog: false,
+        }
+    }
+
+    #[test]
+    fn passthrough_on_amd_uses_the_mediated_pmu_and_says_so() {
+        let plan = amd_host(true).plan(&Request::new(Mode::Passthrough));
+        let plan = plan.unwrap();
+        assert_eq!(plan.backend(), Backend::Mediated);
+        assert_eq!(plan.notice(), Some(MEDIATED_ON_AMD));
+    }
+
+    #[test]
+    fn a_refusal_on_amd_names_its_own_module() {
+        let refusal = amd_host(false).plan(&Request::new(Mode::Passthrough));
+        let message = refusal.unwrap_err().to_string();
+        assert!(message.contains("kvm_amd.enable_mediated_pmu=1"));
+    }
+
+    #[test]
+    fn a_hybrid_cpu_is_refused_by_name_but_boots_without_a_pmu() {
+        let host = Host {
+            is_intel: true,
+            counters: Err(refusal_without_counters(true, false, Some(false))),
+            ..amd_host(false)
+        };
+        for mode in [Mode::Kvm, Mode::Passthrough] {
+            let refusal = host.plan(&Request::new(mode)).unwrap_err();
+            assert!(refusal.to_string().contains("hybrid cores"));
+        }
+        let plan = host.plan(&Request::default()).unwrap();
+        assert_eq!(plan.backend(), Backend::None);
+    }
+}

@@ -1,0 +1,150 @@
+//! The KVM calls that give a VM the chosen PMU.
+
+use std::{fmt, io};
+
+use kvm_bindings::{
+    CpuId, KVM_CAP_PMU_CAPABILITY, KVM_MAX_CPUID_ENTRIES, KVM_PMU_CAP_DISABLE, Msrs,
+    kvm_enable_cap, kvm_msr_entry,
+};
+use kvm_ioctls::{Kvm, VcpuFd, VmFd};
+
+use crate::uapi::{KVM_PMU_PASSTHROUGH_ENABLE, PassthroughConfig};
+use crate::{Error, Refusal, cpuid, host};
+
+const IA32_PERF_CAPABILITIES: u32 = 0x345;
+const FULL_WIDTH_WRITES: u64 = 1 << 13;
+
+/// What provides a guest's counters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Backend {
+    /// The guest has no PMU.
+    None,
+    /// KVM traps every access, and counts with host perf events.
+    Emulated,
+    /// The guest uses the hardware, and KVM switches it on every exit.
+    Mediated,
+    /// The guest uses the hardware, and KVM switches it when the vCPU leaves the CPU.
+    Passthrough,
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(match self {
+            Self::None => "none",
+            Self::Emulated => "emulated",
+            Self::Mediated => "mediated",
+            Self::Passthrough => "passthrough",
+        })
+    }
+}
+
+/// How a request is met on this host. The [crate's example](crate) shows the order of the steps.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub(crate) backend: Backend,
+    pub(crate) notice: Option<&'static str>,
+}
+
+impl Plan {
+    /// What provides the counters.
+    pub fn backend(&self) -> Backend {
+        self.backend
+    }
+
+    /// Something that the user should be told, such as a slower backend standing in.
+    pub fn notice(&self) -> Option<&str> {
+        self.notice
+    }
+
+    /// Sets the VM's PMU mode. Call this before the first vCPU is created.
+    pub fn configure_vm(&self, vm: &VmFd) -> Result<(), Error> {
+        match self.backend {
+            Backend::None => disable_pmu(vm),
+            Backend::Emulated | Backend::Mediated => Ok(()),
+            Backend::Passthrough => PassthroughConfig::new(KVM_PMU_PASSTHROUGH_ENABLE)
+                .set(vm)
+                .map_err(Error::kvm("enable PMU passthrough")),
+        }
+    }
+
+    /// Creates a vCPU, which is when KVM claims the PMU from the host's perf. The VM needs its
+    /// in-kernel interrupt controller by now.
+    pub fn create_vcpu(&self, vm: &VmFd, id: u64) -> Result<VcpuFd, Error> {
+        let vcpu = vm.create_vcpu(id).map_err(|error| match error.errno() {
+            libc::EBUSY if host::nmi_watchdog_is_on() => Refusal::NmiWatchdog.into(),
+            libc::EBUSY => Refusal::HostEvents.into(),
+            _ => Error::kvm("create a vCPU")(error),
+        })?;
+        if self.backend == Backend::Passthrough {
+            let in_force = PassthroughConfig::get(vm)
+                .map_err(Error::kvm("report the PMU passthrough configuration"))?;
+            if in_force.flags & KVM_PMU_PASSTHROUGH_ENABLE == 0 {
+                return Err(Error::Withdrawn);
+            }
+        }
+        Ok(vcpu)
+    }
+
+    /// Edits KVM's supported CPUID so that it advertises only what works in this plan.
+    pub fn configure_cpuid(&self, cpuid: &mut CpuId) {
+        cpuid::hide_unsupported_features(cpuid);
+        if self.backend == Backend::None {
+            cpuid::hide_counters(cpuid);
+        }
+    }
+
+    /// Sets the PMU's feature MSRs. Call this after `KVM_SET_CPUID2` and before the vCPU runs.
+    pub fn configure_vcpu(&self, vcpu: &VcpuFd) -> Result<(), Error> {
+        if self.backend == Backend::None {
+            return Ok(());
+        }
+        let cpuid = vcpu
+            .get_cpuid2(KVM_MAX_CPUID_ENTRIES)
+            .map_err(Error::kvm("report a vCPU's CPUID"))?;
+        if !cpuid::has_perf_capabilities(&cpuid) {
+            return Ok(());
+        }
+        keep_only_full_width_writes(vcpu).map_err(Error::kvm("set IA32_PERF_CAPABILITIES"))
+    }
+
+    /// Tries the plan on a throwaway VM, to learn whether the host would hand its PMU over now.
+    pub fn rehearse(&self, kvm: &Kvm) -> Result<(), Error> {
+        let vm = kvm.create_vm().map_err(Error::kvm("create a VM"))?;
+        vm.create_irq_chip()
+            .map_err(Error::kvm("create an interrupt controller"))?;
+        self.configure_vm(&vm)?;
+        self.create_vcpu(&vm, 0).map(drop)
+    }
+}
+
+/// CPUID alone would leave AMD's legacy counters in place, and would let the VM lock the host's
+/// perf out of a mediated PMU.
+fn disable_pmu(vm: &VmFd) -> Result<(), Error> {
+    // The capability is absent when KVM has no PMU to disable.
+    if vm.check_extension_raw(KVM_CAP_PMU_CAPABILITY.into()) <= 0 {
+        return Ok(());
+    }
+    let capability = kvm_enable_cap {
+        cap: KVM_CAP_PMU_CAPABILITY,
+        args: [KVM_PMU_CAP_DISABLE.into(), 0, 0, 0],
+        ..Default::default()
+    };
+    vm.enable_cap(&capability)
+        .map_err(Error::kvm("disable the VM's PMU"))
+}
+
+/// KVM starts a vCPU with everything that it supports, which can include PEBS and the LBR.
+fn keep_only_full_width_writes(vcpu: &VcpuFd) -> io::Result<()> {
+    let entry = kvm_msr_entry {
+        index: IA32_PERF_CAPABILITIES,
+        ..Default::default()
+    };
+    let mut msrs = Msrs::from_entries(&[entry]).map_err(io::Error::other)?;
+    let read = vcpu.get_msrs(&mut msrs)?;
+    msrs.as_mut_slice()[0].data &= FULL_WIDTH_WRITES;
+    if read != 1 || vcpu.set_msrs(&msrs)? != 1 {
+        return Err(io::ErrorKind::Unsupported.into());
+    }
+    Ok(())
+}

@@ -1,0 +1,104 @@
+//! A vCPU's PMU statistics, from KVM's binary statistics file.
+
+use std::collections::HashMap;
+use std::ffi::CStr;
+use std::fs::File;
+use std::io;
+use std::mem::offset_of;
+use std::os::fd::FromRawFd;
+use std::os::unix::fs::FileExt;
+
+use kvm_bindings::{KVMIO, kvm_stats_desc, kvm_stats_header};
+use kvm_ioctls::VcpuFd;
+use vmm_sys_util::ioctl::{_IOC_NONE, ioctl, ioctl_expr};
+
+use crate::{Error, uapi};
+
+const KVM_GET_STATS_FD: u64 = ioctl_expr(_IOC_NONE, KVMIO, 0xce, 0);
+
+/// Totals since a vCPU was created. Those of the PMU stay 0 unless its backend is
+/// [`Passthrough`](crate::Backend::Passthrough).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counts {
+    /// VM exits, for any reason.
+    pub exits: u64,
+    /// Times that the guest's PMU state was loaded to stay in the hardware.
+    pub pmu_loads: u64,
+    /// Times that the host's perf took the PMU back before the vCPU left the CPU.
+    pub pmu_reclaims: u64,
+    /// Entries with a switch of their own, because the host had perf events on that CPU.
+    pub pmu_fallbacks: u64,
+}
+
+/// A handle on one vCPU's statistics. Any thread can read it while the vCPU runs.
+#[derive(Debug)]
+pub struct Statistics {
+    file: File,
+    offsets: HashMap<String, u64>,
+}
+
+impl Statistics {
+    /// Opens the statistics of `vcpu`, which must not be running. The handle keeps the VM's kernel
+    /// state, and with it the claim on the host's PMU, until it is dropped.
+    pub fn open(vcpu: &VcpuFd) -> Result<Self, Error> {
+        let open = || {
+            // SAFETY: this request takes no argument and touches no memory of ours.
+            let descriptor = uapi::checked(unsafe { ioctl(vcpu, KVM_GET_STATS_FD) })?;
+            // SAFETY: the kernel has just made this descriptor, so nothing else owns it.
+            let file = unsafe { File::from_raw_fd(descriptor) };
+            let offsets = value_offsets(&file)?;
+            io::Result::Ok(Self { file, offsets })
+        };
+        open().map_err(Error::kvm("open a vCPU's statistics"))
+    }
+
+    /// Reads the current totals.
+    pub fn read(&self) -> Result<Counts, Error> {
+        Ok(Counts {
+            exits: self.value("exits")?,
+            pmu_loads: self.value("pmu_loads")?,
+            pmu_reclaims: self.value("pmu_reclaims")?,
+            pmu_fallbacks: self.value("pmu_fallbacks")?,
+        })
+    }
+
+    fn value(&self, name: &str) -> Result<u64, Error> {
+        // A kernel without the series has no PMU statistics.
+        let Some(&offset) = self.offsets.get(name) else {
+            return Ok(0);
+        };
+        let mut bytes = [0; 8];
+        self.file
+            .read_exact_at(&mut bytes, offset)
+            .map_err(Error::kvm("read a vCPU's statistics"))?;
+        Ok(u64::from_ne_bytes(bytes))
+    }
+}
+
+/// Where in the file each statistic's value is, by name.
+fn value_offsets(file: &File) -> io::Result<HashMap<String, u64>> {
+    let mut header = [0; size_of::<kvm_stats_header>()];
+    file.read_exact_at(&mut header, 0)?;
+    let name_size = field(&header, offset_of!(kvm_stats_header, name_size));
+    let count = field(&header, offset_of!(kvm_stats_header, num_desc));
+    let descriptors_at = field(&header, offset_of!(kvm_stats_header, desc_offset));
+    let values_at = field(&header, offset_of!(kvm_stats_header, data_offset));
+
+    let descriptor_size = size_of::<kvm_stats_desc>() + name_size as usize;
+    let mut descriptors = vec![0; descriptor_size * count as usize];
+    file.read_exact_at(&mut descriptors, descriptors_at.into())?;
+
+    let locate = |descriptor: &[u8]| {
+        let name = CStr::from_bytes_until_nul(&descriptor[size_of::<kvm_stats_desc>()..])
+            .map_err(io::Error::other)?;
+        let offset = field(descriptor, offset_of!(kvm_stats_desc, offset));
+        let name = name.to_string_lossy().into_owned();
+        Ok((name, u64::from(values_at) + u64::from(offset)))
+    };
+    descriptors.chunks(descriptor_size).map(locate).collect()
+}
+
+fn field(bytes: &[u8], offset: usize) -> u32 {
+    u32::from_ne_bytes(std::array::from_fn(|index| bytes[offset + index]))
+}

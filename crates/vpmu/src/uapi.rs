@@ -1,0 +1,72 @@
+//! The interface that the kernel series adds to KVM, as its `Documentation/virt/kvm/api.rst`
+//! describes it. Most callers want [`Plan`](crate::Plan) instead.
+
+use std::io;
+
+use kvm_bindings::KVMIO;
+use kvm_ioctls::{Kvm, VmFd};
+use vmm_sys_util::ioctl::{_IOC_READ, _IOC_WRITE, ioctl_expr, ioctl_with_mut_ref, ioctl_with_ref};
+
+/// The capability whose value is the set of supported flags.
+pub const KVM_CAP_PMU_PASSTHROUGH: u32 = 4000;
+/// Keeps the guest's PMU state in the hardware until the vCPU leaves the CPU.
+pub const KVM_PMU_PASSTHROUGH_ENABLE: u32 = 1 << 0;
+/// The VM ioctl that sets the configuration.
+pub const KVM_SET_PMU_PASSTHROUGH: u64 = ioctl_expr(_IOC_WRITE, KVMIO, 0xf8, CONFIG_SIZE);
+/// The VM ioctl that reads the configuration in force.
+pub const KVM_GET_PMU_PASSTHROUGH: u64 = ioctl_expr(_IOC_READ, KVMIO, 0xf9, CONFIG_SIZE);
+
+const CONFIG_SIZE: u32 = 64;
+const _: () = assert!(size_of::<PassthroughConfig>() == CONFIG_SIZE as usize);
+
+/// `struct kvm_pmu_passthrough`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[repr(C)]
+pub struct PassthroughConfig {
+    /// The size of this structure, in bytes.
+    pub size: u32,
+    /// `KVM_PMU_PASSTHROUGH_*` flags.
+    pub flags: u32,
+    // Private, so that later fields can take its place.
+    reserved: [u64; 7],
+}
+
+impl PassthroughConfig {
+    /// A configuration with `flags` and nothing else.
+    pub fn new(flags: u32) -> Self {
+        Self {
+            size: CONFIG_SIZE,
+            flags,
+            reserved: [0; 7],
+        }
+    }
+
+    /// Reads the configuration that is in force for `vm`.
+    pub fn get(vm: &VmFd) -> io::Result<Self> {
+        let mut config = Self::new(0);
+        // SAFETY: the request encodes the size of `config`, so the kernel writes no more than
+        // that, and any bytes are a valid `Self`.
+        checked(unsafe { ioctl_with_mut_ref(vm, KVM_GET_PMU_PASSTHROUGH, &mut config) })?;
+        Ok(config)
+    }
+
+    /// Applies this configuration to `vm`, which must have no vCPUs yet.
+    pub fn set(&self, vm: &VmFd) -> io::Result<()> {
+        // SAFETY: the request encodes the size of `self`, which the kernel only reads.
+        checked(unsafe { ioctl_with_ref(vm, KVM_SET_PMU_PASSTHROUGH, self) })?;
+        Ok(())
+    }
+}
+
+/// The flags that this host supports: none on a kernel without the series.
+pub fn supported_flags(kvm: &Kvm) -> u32 {
+    u32::try_from(kvm.check_extension_raw(KVM_CAP_PMU_PASSTHROUGH.into())).unwrap_or(0)
+}
+
+pub(crate) fn checked(ioctl_result: i32) -> io::Result<i32> {
+    if ioctl_result < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(ioctl_result)
+}
