@@ -1,0 +1,31 @@
+//! Compiles this crate a second time, as the static executable that the library embeds.
+//!
+//! Stable Cargo cannot depend on an executable, and a nested Cargo would need the registry and the
+//! workspace. One call of rustc works wherever the package builds.
+
+use std::env;
+use std::process::Command;
+
+fn main() {
+    println!("cargo::rerun-if-changed=src");
+    println!("cargo::rustc-check-cfg=cfg(executable)");
+    let variable = |name| env::var(name).expect("Cargo sets this for build scripts");
+
+    let mut rustc = Command::new(variable("RUSTC"));
+    rustc
+        .args(["src/lib.rs", "--crate-type=bin", "--crate-name=agent"])
+        .args(["--edition=2024", "--cfg=executable", "--cap-lints=allow"])
+        .args(["-Copt-level=s", "-Clto", "-Ccodegen-units=1"])
+        .args(["-Cpanic=abort", "-Cstrip=symbols"])
+        .args(["-Ctarget-feature=+crt-static", "-Crelocation-model=static"])
+        .args(["--target", &variable("TARGET")])
+        .args(["--out-dir", &variable("OUT_DIR")]);
+    if let Ok(linker) = env::var("RUSTC_LINKER") {
+        rustc.arg(format!("-Clinker={linker}"));
+    }
+    assert!(
+        rustc.status().expect("rustc runs").success(),
+        "cannot build the guest agent; linking it needs the static C library \
+         (libc6-dev on Debian, glibc-static on Fedora)"
+    );
+}

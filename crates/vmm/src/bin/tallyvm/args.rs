@@ -1,0 +1,128 @@
+//! The command line.
+
+use std::ffi::OsString;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser};
+
+/// A microVM monitor whose guests get the hardware performance counters.
+#[derive(Parser)]
+#[command(name = "tallyvm", version)]
+pub enum Command {
+    /// Boot a guest, and run a program in it or connect to its console
+    Run(Box<Run>),
+    /// Show which PMU modes this host offers, and how to get the rest
+    Doctor {
+        /// Print the report as JSON
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+#[derive(Args)]
+pub struct Run {
+    /// The guest's kernel: an ELF file (vmlinux) or a bzImage
+    #[arg(long, value_name = "PATH", env = "TALLYVM_KERNEL")]
+    pub kernel: Option<PathBuf>,
+    /// An initial RAM disk
+    #[arg(long, value_name = "PATH")]
+    pub initrd: Option<PathBuf>,
+    /// Kernel arguments, added after the built-in ones
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub cmdline: Option<String>,
+    /// The number of vCPUs, from 1 to 32
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    pub cpus: u32,
+    /// The size of memory, such as 512M or 2G
+    #[arg(long, value_name = "SIZE", default_value = "256M", value_parser = mebibytes)]
+    pub memory: u64,
+    /// Give the guest KVM's own virtual PMU
+    #[arg(long, conflicts_with = "pmu_passthrough")]
+    pub pmu: bool,
+    /// Give the guest the hardware's counters, without exits
+    #[arg(long)]
+    pub pmu_passthrough: bool,
+    /// Place each vCPU on the next of these host CPUs, such as 2,4-6
+    #[arg(long, value_name = "CPULIST", value_delimiter = ',', value_parser = cpu_range)]
+    pub pin: Vec<RangeInclusive<u16>>,
+    /// Copy a file into the program's working directory
+    #[arg(long, value_name = "PATH", requires = "program")]
+    pub file: Vec<PathBuf>,
+    /// Copy a file back from the program's working directory
+    #[arg(long, value_name = "PATH", requires = "program")]
+    pub out: Vec<PathBuf>,
+    /// Stop the guest after this long, such as 30s or 5m, and exit with 124
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    pub timeout: Option<Duration>,
+    /// A program of the host's to run in the guest, and its arguments
+    #[arg(last = true, value_name = "PROGRAM")]
+    pub program: Vec<OsString>,
+}
+
+/// Units are binary, and a bare number is in MiB, as for Firecracker and QEMU.
+fn mebibytes(text: &str) -> Result<u64, &'static str> {
+    let size = || {
+        parse_size::Config::new()
+            .with_binary()
+            .parse_size(text)
+            .ok()
+    };
+    let whole = || size().filter(|bytes| bytes % (1 << 20) == 0);
+    (text.parse().ok())
+        .or_else(|| whole().map(|bytes| bytes >> 20))
+        .ok_or("expected a whole number of MiB, such as 512M or 2G")
+}
+
+fn cpu_range(text: &str) -> Result<RangeInclusive<u16>, &'static str> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    match (first.trim().parse(), last.trim().parse()) {
+        (Ok(first), Ok(last)) if first <= last => Ok(first..=last),
+        _ => Err("expected CPU numbers and ranges, such as 2,4-6"),
+    }
+}
+
+/// A bare number is in seconds, as for `timeout`.
+fn duration(text: &str) -> Result<Duration, &'static str> {
+    let seconds = || Duration::try_from_secs_f64(text.parse().ok()?).ok();
+    (seconds().or_else(|| humantime::parse_duration(text).ok()))
+        .filter(|duration| !duration.is_zero())
+        .ok_or("expected a time above zero, such as 30s or 5m")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_are_binary_and_default_to_mebibytes() {
+        for text in ["1536", "1536M", "1536m", "1536MiB", "1536 MB", "1.5G"] {
+            assert_eq!(mebibytes(text), Ok(1536), "{text}");
+        }
+        for text in ["", "lots", "-1M", "100K", "1e30G"] {
+            assert!(mebibytes(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn times_default_to_seconds() {
+        for text in ["90", "90.0", "90s", "1.5m", "1m 30s", "90000ms"] {
+            assert_eq!(duration(text), Ok(Duration::from_secs(90)), "{text}");
+        }
+        for text in ["", "0", "0s", "-1", "inf", "NaN", "soon"] {
+            assert!(duration(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn cpu_lists_read_as_the_kernel_writes_them() {
+        let Command::Run(run) = Command::parse_from(["tallyvm", "run", "--pin", "2,4-6"]) else {
+            panic!("not the run command");
+        };
+        assert_eq!(run.pin, [2..=2, 4..=6]);
+        for text in ["", "3-1", "1-", "a", "0-99999999999"] {
+            assert!(cpu_range(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! The `tallyvm` command.
+
+mod args;
+mod doctor;
+mod run;
+mod terminal;
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::panic;
+use std::process::ExitCode;
+
+use clap::Parser;
+use tallyvm::Error;
+
+use args::Command;
+
+// The codes of `timeout`, `env` and the shells.
+const TIMED_OUT: u8 = 124;
+const FAILED: u8 = 125;
+const CANNOT_RUN: u8 = 126;
+const NOT_FOUND: u8 = 127;
+
+fn main() -> ExitCode {
+    let command = match Command::try_parse() {
+        Ok(command) => command,
+        Err(usage) => {
+            _ = usage.print();
+            return if usage.use_stderr() { FAILED } else { 0 }.into();
+        }
+    };
+    let result = panic::catch_unwind(|| match command {
+        Command::Run(arguments) => run::run(&arguments).unwrap_or_else(|error| fail(&error)),
+        Command::Doctor { json } => doctor::report(json),
+    });
+    result.unwrap_or(FAILED).into()
+}
+
+fn fail(error: &Error) -> u8 {
+    notify(describe(error));
+    match error {
+        Error::ProgramNotFound(_) => NOT_FOUND,
+        Error::ProgramCannotRun { .. } => CANNOT_RUN,
+        _ => FAILED,
+    }
+}
+
+fn describe(error: &dyn std::error::Error) -> String {
+    match error.source() {
+        Some(source) => format!("{error}: {}", describe(source)),
+        None => error.to_string(),
+    }
+}
+
+/// Unlike `eprintln!`, this does not panic when nobody is listening.
+fn notify(message: impl Display) {
+    _ = io::stderr().write_all(format!("tallyvm: {message}\n").as_bytes());
+}

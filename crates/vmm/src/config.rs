@@ -1,0 +1,206 @@
+//! The description of a machine, checked once.
+
+use std::path::PathBuf;
+
+use rustix::thread::CpuSet;
+
+use crate::error::{Error, Result};
+use crate::input::Input;
+use crate::program::{self, Job, Program};
+use crate::x86::kernel::Kernel;
+use crate::x86::layout::{self, MIB};
+use crate::{pmu, x86};
+
+const MAX_CPUS: u8 = 32;
+const MAX_MEMORY_MIB: u64 = 4 << 20;
+
+/// What Linux needs to reach a small program, beyond its image and the initrd.
+const WORKING_MEMORY: u64 = 32 * MIB;
+const WORKING_MEMORY_PER_CPU: u64 = MIB;
+
+/// A machine's settings, before they are checked. [`Config::builder`] makes one.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ConfigBuilder {
+    kernel: PathBuf,
+    initrd: Option<PathBuf>,
+    cmdline: String,
+    cpus: u32,
+    memory_mib: u64,
+    pmu: pmu::Request,
+    pin: Vec<usize>,
+    program: Option<Program>,
+}
+
+/// A checked description of a machine. Any number of VMs can start from one.
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub(crate) kernel: Kernel,
+    pub(crate) initrd: Option<Input>,
+    pub(crate) cmdline: String,
+    pub(crate) cpus: u8,
+    pub(crate) memory: u64,
+    pub(crate) pmu: pmu::Request,
+    pub(crate) pin: Vec<usize>,
+    pub(crate) job: Option<Job>,
+}
+
+impl ConfigBuilder {
+    /// Sets the initial RAM disk. A program's files are unpacked over it.
+    pub fn initrd(mut self, path: impl Into<PathBuf>) -> Self {
+        self.initrd = Some(path.into());
+        self
+    }
+
+    /// Sets kernel arguments. They follow the built-in ones, and so override them.
+    pub fn cmdline(mut self, arguments: impl Into<String>) -> Self {
+        self.cmdline = arguments.into();
+        self
+    }
+
+    /// Sets the number of vCPUs, from 1 (the default) to 32.
+    pub fn cpus(mut self, count: u32) -> Self {
+        self.cpus = count;
+        self
+    }
+
+    /// Sets the size of memory, 256 MiB by default. The host backs only what the guest touches.
+    pub fn memory_mib(mut self, size: u64) -> Self {
+        self.memory_mib = size;
+        self
+    }
+
+    /// Asks for a PMU. By default the guest has none.
+    pub fn pmu(mut self, request: pmu::Request) -> Self {
+        self.pmu = request;
+        self
+    }
+
+    /// Places each vCPU on the next of these host CPUs, starting over when they run out.
+    pub fn pin(mut self, host_cpus: impl IntoIterator<Item = usize>) -> Self {
+        self.pin = host_cpus.into_iter().collect();
+        self
+    }
+
+    /// Boots into the agent, ready for [`Vm::run_program`](crate::Vm::run_program).
+    pub fn program(mut self, program: Program) -> Self {
+        self.program = Some(program);
+        self
+    }
+
+    /// Checks the settings and the files that they name. This needs no KVM.
+    pub fn build(self) -> Result<Config> {
+        let Ok(cpus @ 1..=MAX_CPUS) = u8::try_from(self.cpus) else {
+            return invalid(format!(
+                "a guest has 1 to {MAX_CPUS} vCPUs, not {}",
+                self.cpus
+            ));
+        };
+        if self.memory_mib > MAX_MEMORY_MIB {
+            return invalid(format!(
+                "a guest has at most {MAX_MEMORY_MIB} MiB of memory, not {} MiB",
+                self.memory_mib
+            ));
+        }
+        if let Some(cpu) = self.pin.iter().find(|&&cpu| cpu >= CpuSet::MAX_CPU) {
+            return invalid(format!(
+                "cannot pin a vCPU to CPU {cpu}; choose CPUs below {}",
+                CpuSet::MAX_CPU
+            ));
+        }
+        let kernel = Kernel::inspect(self.kernel)?;
+        let job = self.program.map(Job::prepare).transpose()?;
+        let config = Config {
+            cmdline: command_line(&kernel, job.is_some(), &self.cmdline)?,
+            kernel,
+            initrd: (self.initrd)
+                .map(|path| Input::check(path, "read the initrd"))
+                .transpose()?,
+            cpus,
+            memory: self.memory_mib * MIB,
+            pmu: self.pmu,
+            pin: self.pin,
+            job,
+        };
+        config.check_memory()?;
+        Ok(config)
+    }
+}
+
+impl Config {
+    /// Starts describing a machine that boots `kernel`, an ELF file or a bzImage.
+    pub fn builder(kernel: impl Into<PathBuf>) -> ConfigBuilder {
+        ConfigBuilder {
+            kernel: kernel.into(),
+            initrd: None,
+            cmdline: String::new(),
+            cpus: 1,
+            memory_mib: 256,
+            pmu: pmu::Request::new(pmu::Mode::Off),
+            pin: Vec::new(),
+            program: None,
+        }
+    }
+
+    /// The size of the user's initrd and of the program's archive, which follows it.
+    pub(crate) fn ramdisk_sizes(&self) -> (u64, u64) {
+        let initrd = self.initrd.as_ref().map_or(0, |initrd| initrd.size);
+        match &self.job {
+            // Linux looks for a further archive only at a multiple of four bytes.
+            Some(job) => (initrd.next_multiple_of(4), job.archive.size()),
+            None => (initrd, 0),
+        }
+    }
+
+    fn check_memory(&self) -> Result<()> {
+        let (initrd, archive) = self.ramdisk_sizes();
+        let ramdisk = initrd.saturating_add(archive);
+        let room = layout::RAMDISK_LIMIT - self.kernel.end.next_multiple_of(MIB);
+        if ramdisk > room {
+            return invalid(format!(
+                "the initrd and the files for the guest come to {} MiB; at most {} MiB can be loaded",
+                ramdisk.div_ceil(MIB),
+                room / MIB
+            ));
+        }
+        // Linux unpacks the whole ramdisk before it frees any of it.
+        let used = self.kernel.end
+            + 2 * ramdisk
+            + WORKING_MEMORY
+            + WORKING_MEMORY_PER_CPU * u64::from(self.cpus);
+        // It also spends 64 bytes on describing each page, and holds a little in reserve.
+        let needed = used + used / 32;
+        if self.memory < needed {
+            return Err(Error::TooLittleMemory {
+                given_mib: self.memory / MIB,
+                needed_mib: needed.div_ceil(MIB),
+            });
+        }
+        Ok(())
+    }
+}
+
+fn command_line(kernel: &Kernel, has_program: bool, arguments: &str) -> Result<String> {
+    let mut parts = x86::kernel_arguments();
+    if has_program {
+        parts.push(program::KERNEL_ARGUMENTS);
+    }
+    if !arguments.is_empty() {
+        parts.push(arguments);
+    }
+    let line = parts.join(" ");
+    if line.contains('\0') {
+        return invalid("the kernel command line holds a NUL byte; remove it".into());
+    }
+    if line.len() > kernel.max_cmdline {
+        return invalid(format!(
+            "the kernel command line is too long; shorten it by {} bytes",
+            line.len() - kernel.max_cmdline
+        ));
+    }
+    Ok(line)
+}
+
+fn invalid<T>(message: String) -> Result<T> {
+    Err(Error::Config(message))
+}

@@ -1,0 +1,110 @@
+//! What can go wrong, worded for the person who has to put it right.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use crate::pmu;
+
+/// The result of this crate's fallible functions.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A failure. Its message names the cause and, where there is one, the remedy.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant's message explains its fields")]
+pub enum Error {
+    /// A setting is out of range, or conflicts with another.
+    #[error("{0}")]
+    Config(String),
+
+    /// A file on the host cannot be read or written.
+    #[error("cannot {action} {}: {cause}", path.display())]
+    #[non_exhaustive]
+    File {
+        action: &'static str,
+        path: PathBuf,
+        cause: io::Error,
+    },
+
+    /// The kernel's file is not a kernel that can boot here.
+    #[error(
+        "cannot boot {}: {problem}; give a whole x86-64 kernel, as an ELF file (vmlinux) or a bzImage",
+        path.display()
+    )]
+    #[non_exhaustive]
+    Kernel { path: PathBuf, problem: String },
+
+    /// The guest's memory cannot hold what it has to boot.
+    #[error(
+        "{given_mib} MiB of memory is too little for this kernel and the files that go with it; \
+         give the guest at least {needed_mib} MiB"
+    )]
+    #[non_exhaustive]
+    TooLittleMemory { given_mib: u64, needed_mib: u64 },
+
+    /// `/dev/kvm` cannot be opened.
+    #[error("cannot open /dev/kvm: {0}; {remedy}", remedy = kvm_remedy(.0))]
+    Kvm(io::Error),
+
+    /// The host cannot give the PMU that was asked for, or setting it up failed.
+    #[error(transparent)]
+    Pmu(#[from] pmu::Error),
+
+    /// A system call failed.
+    #[error("cannot {action}: {cause}")]
+    #[non_exhaustive]
+    System {
+        action: &'static str,
+        cause: io::Error,
+    },
+
+    /// The program does not exist on the host.
+    #[error("{}: program not found; give its path, or a name on PATH", .0.display())]
+    ProgramNotFound(PathBuf),
+
+    /// The program exists but cannot run.
+    #[error("cannot run {}: {problem}", program.display())]
+    #[non_exhaustive]
+    ProgramCannotRun { program: PathBuf, problem: String },
+
+    /// The machine failed, or ended without finishing its program.
+    #[error("{0}")]
+    Guest(String),
+}
+
+fn kvm_remedy(cause: &io::Error) -> &'static str {
+    if cause.kind() == io::ErrorKind::PermissionDenied {
+        "join the group that owns it (usually `sudo usermod -aG kvm $USER`) and log in again"
+    } else {
+        "enable virtualization in the firmware and load kvm_intel or kvm_amd; \
+         a container needs `--device /dev/kvm`, and a VM needs nested virtualization"
+    }
+}
+
+/// Says what was being done when a call failed.
+pub(crate) trait Context<T> {
+    fn context(self, action: &'static str) -> Result<T>;
+    fn file_context(self, action: &'static str, path: &Path) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
+    fn context(self, action: &'static str) -> Result<T> {
+        self.map_err(|cause| Error::System {
+            action,
+            cause: cause.into(),
+        })
+    }
+
+    fn file_context(self, action: &'static str, path: &Path) -> Result<T> {
+        self.map_err(|cause| Error::File {
+            action,
+            path: path.into(),
+            cause: cause.into(),
+        })
+    }
+}
+
+/// Makes a guest's words safe to print: it must not send the user's terminal commands.
+pub(crate) fn printable(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).replace(|c: char| c.is_control() && c != '\n', "")
+}

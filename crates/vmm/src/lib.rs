@@ -1,0 +1,45 @@
+//! A microVM monitor whose guests get the hardware performance counters.
+//!
+//! A [`Config`] describes a machine and is checked once, when it is built. A [`Vm`] is that
+//! machine, running.
+//!
+//! ```no_run
+//! use tallyvm::{Config, Program, Vm, pmu};
+//!
+//! let config = Config::builder("vmlinux")
+//!     .pmu(pmu::Request::new(pmu::Mode::Passthrough))
+//!     .program(Program::new("perf").args(["stat", "./work"]).file("work"))
+//!     .build()?;
+//! let vm = Vm::builder(&config).start()?;
+//! let finished = vm.run_program(None, std::io::stdout(), std::io::stderr())?;
+//! assert!(finished.status.success());
+//! # Ok::<(), tallyvm::Error>(())
+//! ```
+//!
+//! # In your process
+//!
+//! The library has no global state, never exits the process, and does not touch the terminal.
+//! It installs no signal handler. To interrupt a vCPU it sends `SIGRTMIN` to that vCPU's thread,
+//! which keeps the signal blocked, so that a handler of yours never sees it.
+
+#![warn(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
+
+mod config;
+mod devices;
+mod elf;
+mod error;
+mod host;
+mod input;
+mod lifecycle;
+mod program;
+mod vcpu;
+mod vm;
+mod x86;
+
+pub use config::{Config, ConfigBuilder};
+pub use error::{Error, Result};
+pub use host::{guest_counters, probe};
+pub use lifecycle::Exit;
+pub use program::{Finished, Program};
+pub use tallyvm_vpmu as pmu;
+pub use vm::{Vcpu, Vm, VmBuilder};

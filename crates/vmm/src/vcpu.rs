@@ -1,0 +1,98 @@
+//! A vCPU's thread.
+
+use std::io;
+use std::sync::{Arc, mpsc};
+
+use kvm_bindings::{KVMIO, kvm_signal_mask};
+use kvm_ioctls::{VcpuExit, VcpuFd};
+use rustix::thread::CpuSet;
+use vmm_sys_util::ioctl::ioctl_with_ref;
+use vmm_sys_util::signal::{self, SIGRTMIN};
+
+use crate::devices::Bus;
+use crate::error::{Context, Error, Result};
+use crate::lifecycle::{Exit, Lifecycle, Threads};
+
+vmm_sys_util::ioctl_iow_nr!(KVM_SET_SIGNAL_MASK, KVMIO, 0x8b, kvm_signal_mask);
+
+/// Starts the thread, and returns its ID once it is on `host_cpu`.
+pub fn spawn(
+    threads: &mut Threads,
+    index: u8,
+    vcpu: VcpuFd,
+    host_cpu: Option<usize>,
+    bus: Arc<Bus>,
+) -> Result<i32> {
+    let (report, started) = mpsc::channel();
+    threads.spawn(format!("vcpu{index}"), move |lifecycle| {
+        let ready = host_cpu.map_or(Ok(()), pin).and_then(|()| arm_kick(&vcpu));
+        let is_ready = ready.is_ok();
+        _ = report.send(ready.map(|()| rustix::thread::gettid().as_raw_pid()));
+        if is_ready {
+            lifecycle.kickable(|| run(vcpu, &bus, lifecycle))?;
+        }
+        Ok(())
+    })?;
+    (started.recv().map_err(io::Error::other)).context("start a vCPU")?
+}
+
+fn pin(host_cpu: usize) -> Result<()> {
+    let mut set = CpuSet::new();
+    set.set(host_cpu);
+    rustix::thread::sched_setaffinity(None, &set).map_err(|_| {
+        Error::Config(format!(
+            "cannot pin a vCPU to CPU {host_cpu}, which is absent, offline or outside this \
+             process's cpuset; choose another"
+        ))
+    })
+}
+
+/// Blocks the kick signal everywhere but inside `KVM_RUN`. A kick then stays pending until it has
+/// made that call return, whenever it was sent, and no handler is needed.
+fn arm_kick(vcpu: &VcpuFd) -> Result<()> {
+    #[repr(C)]
+    struct Mask {
+        length: u32,
+        blocked: [u8; 8],
+    }
+    // Its one failure for a valid signal is that the thread has inherited it blocked.
+    _ = signal::block_signal(SIGRTMIN());
+    let mask = Mask {
+        length: 8,
+        blocked: (!(1_u64 << (SIGRTMIN() - 1))).to_ne_bytes(),
+    };
+    // SAFETY: `mask` is a `struct kvm_signal_mask` followed by as many bytes as it announces.
+    if unsafe { ioctl_with_ref(vcpu, KVM_SET_SIGNAL_MASK(), &mask) } < 0 {
+        return Err(io::Error::last_os_error()).context("set a vCPU's signal mask");
+    }
+    Ok(())
+}
+
+fn run(mut vcpu: VcpuFd, bus: &Bus, lifecycle: &Lifecycle) -> Result<()> {
+    while !lifecycle.has_ended() {
+        match vcpu.run() {
+            Ok(VcpuExit::IoIn(port, data)) => bus.read_port(port, data),
+            Ok(VcpuExit::IoOut(port, data)) => {
+                if let Some(exit) = bus.write_port(port, data)? {
+                    lifecycle.end(Ok(exit));
+                }
+            }
+            Ok(VcpuExit::MmioRead(address, data)) => bus.read_memory(address, data),
+            Ok(VcpuExit::MmioWrite(address, data)) => bus.write_memory(address, data),
+            Ok(VcpuExit::Shutdown) => lifecycle.end(Ok(Exit::TripleFault)),
+            Ok(other) => {
+                let reason = format!("{other:x?}");
+                let rip = vcpu.get_regs().context("read a vCPU's registers")?.rip;
+                return Err(Error::Guest(format!(
+                    "KVM cannot run the guest's code at {rip:#x} ({reason}); \
+                     the host's kernel log may say why"
+                )));
+            }
+            Err(error) if error.errno() == libc::EINTR => _ = signal::clear_signal(SIGRTMIN()),
+            // A secondary vCPU has been woken by its start-up interrupt.
+            Err(error) if error.errno() == libc::EAGAIN => {}
+            Err(error) => return Err(error).context("run a vCPU"),
+        }
+    }
+    Ok(())
+}

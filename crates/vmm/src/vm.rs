@@ -1,0 +1,209 @@
+//! Makes a machine from its configuration, and controls it.
+
+use std::fmt;
+use std::io::{self, Write};
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use kvm_ioctls::VmFd;
+use rustix::io::Errno;
+use vm_memory::GuestMemoryMmap;
+
+use crate::devices::Bus;
+use crate::devices::virtio::Vsock;
+use crate::error::{Context, Error, Result};
+use crate::lifecycle::{Exit, Threads, lock};
+use crate::program::{Finished, Session};
+use crate::{Config, host, pmu, vcpu, x86};
+
+/// Connects a machine to its surroundings and starts it. [`Vm::builder`] makes one.
+#[must_use]
+pub struct VmBuilder<'a> {
+    config: &'a Config,
+    console_output: Box<dyn Write + Send>,
+    console_input: Option<OwnedFd>,
+    boot_timeout: Duration,
+}
+
+/// A running machine. Dropping it stops the guest and frees all that it held.
+///
+/// Every method takes `&self`, so one thread can stop a machine that another waits for.
+pub struct Vm {
+    // Fields drop in this order: nothing may run the guest once its memory is unmapped.
+    threads: Threads,
+    vcpus: Vec<Vcpu>,
+    bus: Arc<Bus>,
+    session: Mutex<Option<Session>>,
+    plan: pmu::Plan,
+    _vm: VmFd,
+    _memory: GuestMemoryMmap,
+}
+
+/// One of a machine's processors.
+#[derive(Debug)]
+pub struct Vcpu {
+    thread_id: i32,
+    statistics: pmu::Statistics,
+}
+
+impl VmBuilder<'_> {
+    /// Sends what the guest writes to its serial port (COM1) to `output`.
+    ///
+    /// A vCPU's thread makes the call: while it blocks, so do that vCPU and dropping the machine.
+    /// If it fails, the machine ends.
+    pub fn console_output(mut self, output: impl Write + Send + 'static) -> Self {
+        self.console_output = Box::new(output);
+        self
+    }
+
+    /// Feeds the guest's serial port from `input`, such as a pipe or a terminal.
+    pub fn console_input(mut self, input: impl Into<OwnedFd>) -> Self {
+        self.console_input = Some(input.into());
+        self
+    }
+
+    /// Sets how long [`Vm::run_program`] waits for the guest to boot: two minutes by default.
+    pub fn boot_timeout(mut self, timeout: Duration) -> Self {
+        self.boot_timeout = timeout;
+        self
+    }
+
+    /// Makes the machine and sets it running. If this fails, the guest has not run at all.
+    pub fn start(self) -> Result<Vm> {
+        let config = self.config;
+        // Declared first so that it is dropped last, on every path.
+        let memory = x86::memory::allocate(config.memory)?;
+        let (kvm, plan) = host::open(&config.pmu)?;
+        let vm = rustix::io::retry_on_intr(|| {
+            kvm.create_vm()
+                .map_err(|e| Errno::from_raw_os_error(e.errno()))
+        })
+        .context("create a VM")?;
+        plan.configure_vm(&vm)?;
+        // SAFETY: `memory` outlives `vm` and the vCPUs' threads, here and in `Vm`.
+        unsafe { x86::memory::attach(&vm, &memory)? };
+        let vcpus = x86::create_vcpus(&kvm, &vm, &plan, config)?;
+
+        let mut threads = Threads::new()?;
+        let mut bus = Bus::new(&vm, &memory, self.console_output)?;
+        if let Some(input) = self.console_input {
+            bus.console.feed_from(input, &mut threads)?;
+        }
+        let mut session = None;
+        if let Some(job) = &config.job {
+            let (ours, devices) = UnixStream::pair().context("create a socket pair")?;
+            let vsock = Vsock::new([(tallyvm_agent::protocol::PORT, devices)]);
+            bus.add_virtio(&vm, "vsock", vsock, &mut threads)?;
+            session = Some(Session {
+                job: job.clone(),
+                agent: ours,
+                max_output_size: config.memory,
+                boot_timeout: self.boot_timeout,
+            });
+        }
+        x86::load(&memory, config, &bus.virtio_slots())?;
+
+        let bus = Arc::new(bus);
+        let mut started = Vec::new();
+        // The others wait for vCPU 0, so with it last the guest runs only if all could start.
+        for (index, fd) in (0..config.cpus).zip(vcpus).rev() {
+            let host_cpu = config.pin.iter().cycle().nth(index.into()).copied();
+            started.push(Vcpu {
+                statistics: pmu::Statistics::open(&fd)?,
+                thread_id: vcpu::spawn(&mut threads, index, fd, host_cpu, Arc::clone(&bus))?,
+            });
+        }
+        started.reverse();
+        Ok(Vm {
+            threads,
+            vcpus: started,
+            bus,
+            session: Mutex::new(session),
+            plan,
+            _vm: vm,
+            _memory: memory,
+        })
+    }
+}
+
+impl Vm {
+    /// Prepares to start a machine. By default its console has no input, and its output is dropped.
+    pub fn builder(config: &Config) -> VmBuilder<'_> {
+        VmBuilder {
+            config,
+            console_output: Box::new(io::sink()),
+            console_input: None,
+            boot_timeout: Duration::from_secs(120),
+        }
+    }
+
+    /// Runs the configuration's [`Program`](crate::Program), copies its output files back, and
+    /// stops the machine. Without `stdin` the program's input is empty.
+    ///
+    /// If a writer reports a broken pipe, the program counts as killed by `SIGPIPE`.
+    pub fn run_program(
+        &self,
+        stdin: Option<BorrowedFd<'_>>,
+        mut stdout: impl Write,
+        mut stderr: impl Write,
+    ) -> Result<Finished> {
+        let session = lock(&self.session).take().ok_or_else(|| {
+            Error::Config("this VM has no program left to run; configure one for a new VM".into())
+        })?;
+        let (lifecycle, console) = (&self.threads.lifecycle, &self.bus.console);
+        session.run(lifecycle, console, stdin, [&mut stdout, &mut stderr])
+    }
+
+    /// Waits for the machine to end.
+    pub fn wait(&self) -> Result<Exit> {
+        self.threads.lifecycle.wait()
+    }
+
+    /// Waits for the machine to end. Gives `None` if it still runs after `timeout`.
+    pub fn wait_timeout(&self, timeout: Duration) -> Result<Option<Exit>> {
+        self.threads.lifecycle.wait_timeout(timeout)
+    }
+
+    /// Ends the machine at once, as pulling its plug would.
+    pub fn stop(&self) {
+        self.threads.lifecycle.end(Ok(Exit::Stopped));
+    }
+
+    /// The last lines that the guest wrote to its console, without control characters.
+    pub fn console_tail(&self) -> String {
+        self.bus.console.tail()
+    }
+
+    /// How the guest gets its PMU. Show its notice, if it has one, to the user.
+    pub fn pmu_plan(&self) -> &pmu::Plan {
+        &self.plan
+    }
+
+    /// The machine's processors, in the guest's order.
+    pub fn vcpus(&self) -> &[Vcpu] {
+        &self.vcpus
+    }
+}
+
+impl fmt::Debug for Vm {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (formatter.debug_struct("Vm"))
+            .field("vcpus", &self.vcpus)
+            .finish_non_exhaustive()
+    }
+}
+
+impl Vcpu {
+    /// The ID of its thread, for `sched_setaffinity` and the like, until the machine ends.
+    /// The threads are named `vcpu0`, `vcpu1` and so on.
+    pub fn thread_id(&self) -> i32 {
+        self.thread_id
+    }
+
+    /// KVM's statistics for this vCPU. They stay readable after the machine has ended.
+    pub fn statistics(&self) -> &pmu::Statistics {
+        &self.statistics
+    }
+}

@@ -1,0 +1,122 @@
+//! The tables that describe the machine. It is "hardware-reduced": no PIC, PIT or clock chip.
+
+use acpi_tables::fadt::{FADTBuilder, Flags};
+use acpi_tables::gas::{AccessSize, AddressSpace, GAS};
+use acpi_tables::madt::{
+    EnabledStatus, IoApic, LocalInterruptController, MADT, ProcessorLocalApic,
+};
+use acpi_tables::rsdp::Rsdp;
+use acpi_tables::sdt::Sdt;
+use acpi_tables::xsdt::XSDT;
+use acpi_tables::{Aml, aml};
+
+use super::layout;
+use crate::devices::virtio::Slot;
+
+const OEM: [u8; 6] = *b"TALLY ";
+const TABLE: [u8; 8] = *b"TALLYVM ";
+const REVISION: u32 = 1;
+const NO_VGA: u16 = 1 << 2;
+const NO_CMOS_CLOCK: u16 = 1 << 5;
+
+/// All the tables, to be placed at [`layout::ACPI_TABLES`]. The root pointer comes first.
+pub fn tables(cpus: u8, virtio: &[Slot]) -> Vec<u8> {
+    let mut bytes = vec![0; Rsdp::len()];
+    let mut append = |table: &dyn Aml| {
+        bytes.resize(bytes.len().next_multiple_of(16), 0);
+        let address = layout::ACPI_TABLES + bytes.len() as u64;
+        table.to_aml_bytes(&mut bytes);
+        address
+    };
+    let dsdt = append(&dsdt(virtio));
+    let mut xsdt = XSDT::new(OEM, TABLE, REVISION);
+    xsdt.add_entry(append(&fadt(dsdt)));
+    xsdt.add_entry(append(&madt(cpus)));
+
+    let mut root = Vec::new();
+    Rsdp::new(OEM, append(&xsdt)).to_aml_bytes(&mut root);
+    bytes[..root.len()].copy_from_slice(&root);
+    bytes
+}
+
+fn fadt(dsdt: u64) -> impl Aml {
+    let port = |port: u16| {
+        GAS::new(
+            AddressSpace::SystemIo,
+            8,
+            0,
+            AccessSize::ByteAccess,
+            port.into(),
+        )
+    };
+    let mut fadt = FADTBuilder::new(OEM, TABLE, REVISION)
+        .dsdt_64(dsdt)
+        .flag(Flags::HwReducedAcpi)
+        .flag(Flags::ResetRegSup)
+        // These two say that the buttons are not fixed hardware.
+        .flag(Flags::PwrButton)
+        .flag(Flags::SlpButton);
+    fadt.iapc_boot_arch = (NO_VGA | NO_CMOS_CLOCK).into();
+    fadt.reset_reg = port(layout::RESET_PORT);
+    fadt.reset_value = layout::RESET_COMMAND;
+    fadt.sleep_control_reg = port(layout::SLEEP_PORT);
+    fadt.sleep_status_reg = port(layout::SLEEP_PORT);
+    fadt.finalize()
+}
+
+fn madt(cpus: u8) -> MADT {
+    let local_apic = LocalInterruptController::Address(layout::LOCAL_APIC);
+    let mut madt = MADT::new(OEM, TABLE, REVISION, local_apic);
+    for id in 0..cpus {
+        madt.add_structure(ProcessorLocalApic::new(id, id, EnabledStatus::Enabled));
+    }
+    madt.add_structure(IoApic::new(0, layout::IO_APIC, 0));
+    madt
+}
+
+fn dsdt(virtio: &[Slot]) -> Sdt {
+    let mut body = Vec::new();
+    let power_off = aml::Package::new(vec![&layout::SLEEP_TYPE_OFF, &aml::ZERO]);
+    aml::Name::new("_S5_".into(), &power_off).to_aml_bytes(&mut body);
+
+    let mut device = |name: &str, id: &dyn Aml, unit: usize, registers: &dyn Aml, irq: u32| {
+        let edge_interrupt = aml::Interrupt::new(true, true, false, false, irq);
+        let resources = aml::ResourceTemplate::new(vec![registers, &edge_interrupt]);
+        aml::Device::new(
+            format!("\\_SB_.{name}").as_str().into(),
+            vec![
+                &aml::Name::new("_HID".into(), id),
+                &aml::Name::new("_UID".into(), &unit),
+                &aml::Name::new("_CRS".into(), &resources),
+            ],
+        )
+        .to_aml_bytes(&mut body);
+    };
+    let ports = aml::IO::new(
+        layout::SERIAL_PORT,
+        layout::SERIAL_PORT,
+        1,
+        layout::SERIAL_PORTS,
+    );
+    device(
+        "COM1",
+        &aml::EISAName::new("PNP0501"),
+        0,
+        &ports,
+        layout::SERIAL_IRQ,
+    );
+    for (unit, slot) in virtio.iter().enumerate() {
+        let registers = aml::Memory32Fixed::new(true, slot.address, layout::VIRTIO_SIZE);
+        device(
+            &format!("V{unit:03}"),
+            &"LNRO0005",
+            unit,
+            &registers,
+            slot.irq,
+        );
+    }
+
+    let mut dsdt = Sdt::new(*b"DSDT", 36, 2, OEM, TABLE, REVISION);
+    dsdt.append_slice(&body);
+    dsdt
+}

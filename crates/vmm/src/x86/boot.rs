@@ -1,0 +1,100 @@
+//! Fills the guest's memory as Linux's 64-bit boot protocol asks.
+
+use std::io::{self, Write};
+
+use linux_loader::bootparam::{boot_e820_entry, boot_params};
+use vm_memory::{ByteValued, Bytes, GuestAddress, GuestMemoryMmap};
+
+use super::layout::{self, KERNEL_START, LOW_MEMORY_END, PAGE};
+use super::{acpi, memory, registers};
+use crate::Config;
+use crate::devices::virtio::Slot;
+use crate::error::{Context, Result};
+
+const E820_RAM: u32 = 1;
+const E820_RESERVED: u32 = 2;
+const UNREGISTERED_LOADER: u8 = 0xff;
+
+pub fn load(memory: &GuestMemoryMmap, config: &Config, virtio: &[Slot]) -> Result<()> {
+    let mut params = boot_params {
+        hdr: config.kernel.load(memory)?,
+        acpi_rsdp_addr: layout::ACPI_TABLES,
+        ..Default::default()
+    };
+    params.hdr.type_of_loader = UNREGISTERED_LOADER;
+    params.hdr.cmd_line_ptr = low_address(layout::CMDLINE)?;
+    (params.hdr.ramdisk_image, params.hdr.ramdisk_size) = load_ramdisk(memory, config)?;
+    for (index, entry) in memory_map(config.memory).enumerate() {
+        params.e820_table[index] = entry;
+        params.e820_entries += 1;
+    }
+
+    let words = |words: &[u64]| words.iter().flat_map(|word| word.to_le_bytes()).collect();
+    let contents: [(u64, Vec<u8>); _] = [
+        (layout::GDT, words(&registers::GDT)),
+        (layout::PAGE_TABLES, words(&registers::page_tables())),
+        (layout::BOOT_PARAMS, params.as_slice().into()),
+        // The memory is fresh, so a terminator follows.
+        (layout::CMDLINE, config.cmdline.clone().into()),
+        (layout::ACPI_TABLES, acpi::tables(config.cpus, virtio)),
+    ];
+    for (address, bytes) in contents {
+        (Cursor { memory, address }.write_all(&bytes)).context("write the guest's boot data")?;
+    }
+    Ok(())
+}
+
+fn memory_map(size: u64) -> impl Iterator<Item = boot_e820_entry> {
+    let entry = |addr, end, r#type| boot_e820_entry {
+        addr,
+        size: end - addr,
+        r#type,
+    };
+    let above_bios = memory::ranges(size)
+        .map(move |(start, size)| entry(start.max(KERNEL_START), start + size, E820_RAM));
+    [
+        entry(0, LOW_MEMORY_END, E820_RAM),
+        entry(LOW_MEMORY_END, KERNEL_START, E820_RESERVED),
+    ]
+    .into_iter()
+    .chain(above_bios)
+}
+
+/// Loads the ramdisk as far from the kernel as it can go. Returns its address and size.
+fn load_ramdisk(memory: &GuestMemoryMmap, config: &Config) -> Result<(u32, u32)> {
+    let (initrd_size, archive_size) = config.ramdisk_sizes();
+    let size = initrd_size + archive_size;
+    if size == 0 {
+        return Ok((0, 0));
+    }
+    let address = (config.memory.min(layout::RAMDISK_LIMIT) - size) / PAGE * PAGE;
+    if let Some(initrd) = &config.initrd {
+        initrd.copy_to(&mut Cursor { memory, address })?;
+    }
+    if let Some(job) = &config.job {
+        let address = address + initrd_size;
+        job.archive.write(Cursor { memory, address })?;
+    }
+    Ok((low_address(address)?, low_address(size)?))
+}
+
+fn low_address(value: u64) -> Result<u32> {
+    (u32::try_from(value).map_err(io::Error::other)).context("place boot data below 4 GiB")
+}
+
+struct Cursor<'a> {
+    memory: &'a GuestMemoryMmap,
+    address: u64,
+}
+
+impl Write for Cursor<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        (self.memory.write_slice(bytes, GuestAddress(self.address))).map_err(io::Error::other)?;
+        self.address += bytes.len() as u64;
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,132 @@
+//! What CPUID tells the guest: the host's features, on one package of single-threaded cores.
+
+use std::arch::x86_64::__cpuid;
+use std::io;
+use std::ops::RangeInclusive;
+
+use kvm_bindings::{
+    CpuId, KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2,
+};
+use kvm_ioctls::{Cap, Kvm};
+
+use crate::error::{Context, Result};
+
+const FEATURES: u32 = 1;
+const INTEL_CACHES: u32 = 4;
+const TOPOLOGY: u32 = 0xb;
+const TOPOLOGY_V2: u32 = 0x1f;
+const HYPERVISOR: u32 = 0x4000_0000;
+const EXTENDED_FEATURES: u32 = 0x8000_0001;
+const AMD_SIZES: u32 = 0x8000_0008;
+const AMD_CACHES: u32 = 0x8000_001d;
+const AMD_TOPOLOGY: u32 = 0x8000_001e;
+
+const ECX_VMX: u32 = 1 << 5;
+const ECX_TSC_DEADLINE: u32 = 1 << 24;
+const ECX_HYPERVISOR: u32 = 1 << 31;
+const EDX_HTT: u32 = 1 << 28;
+const EXTENDED_ECX_SVM: u32 = 1 << 2;
+
+pub fn host_is_qemu_tcg() -> bool {
+    let leaf = __cpuid(HYPERVISOR);
+    [leaf.ebx, leaf.ecx, leaf.edx]
+        .map(u32::to_le_bytes)
+        .concat()
+        == b"TCGTCGTCGTCG"
+}
+
+/// All that KVM supports, less nested virtualization.
+pub fn features(kvm: &Kvm) -> Result<CpuId> {
+    let mut cpuid =
+        (kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)).context("ask KVM for its CPUID")?;
+    for entry in cpuid.as_mut_slice() {
+        match entry.function {
+            FEATURES => {
+                entry.ecx = entry.ecx & !ECX_VMX | ECX_HYPERVISOR;
+                if kvm.check_extension(Cap::TscDeadlineTimer) {
+                    entry.ecx |= ECX_TSC_DEADLINE;
+                }
+            }
+            EXTENDED_FEATURES => entry.ecx &= !EXTENDED_ECX_SVM,
+            _ => {}
+        }
+    }
+    Ok(cpuid)
+}
+
+/// The CPUID of vCPU `index` of `count`. Its APIC ID is its index.
+pub fn with_topology(features: &CpuId, index: u8, count: u8) -> Result<CpuId> {
+    let (id, count) = (u32::from(index), u32::from(count));
+    let ids = count.next_power_of_two();
+    let is_amd = features
+        .as_slice()
+        .iter()
+        .any(|entry| entry.function == 0 && matches!(&entry.ebx.to_le_bytes(), b"Auth" | b"Hygo"));
+
+    let mut entries = Vec::new();
+    for mut entry in features.as_slice().iter().copied() {
+        match entry.function {
+            FEATURES => {
+                set(&mut entry.ebx, 24..=31, id);
+                set(&mut entry.ebx, 16..=23, if is_amd { count } else { ids });
+                entry.edx |= EDX_HTT;
+            }
+            INTEL_CACHES if is_cache(&entry) => {
+                set(&mut entry.eax, 26..=31, ids - 1);
+                share_last_level(&mut entry, ids);
+            }
+            AMD_CACHES if is_cache(&entry) => share_last_level(&mut entry, count),
+            TOPOLOGY | TOPOLOGY_V2 => {
+                if entry.index == 0 {
+                    entries.extend(levels(entry.function, id, count));
+                }
+                continue;
+            }
+            AMD_SIZES if is_amd => {
+                set(&mut entry.ecx, 0..=7, count - 1);
+                set(&mut entry.ecx, 12..=15, ids.ilog2());
+            }
+            // The extended APIC ID; the core, with one thread; node 0 of one.
+            AMD_TOPOLOGY => (entry.eax, entry.ebx, entry.ecx) = (id, id, 0),
+            _ => {}
+        }
+        entries.push(entry);
+    }
+    (CpuId::from_entries(&entries).map_err(io::Error::other)).context("build a vCPU's CPUID")
+}
+
+fn is_cache(entry: &kvm_cpuid_entry2) -> bool {
+    entry.eax & 0x1f != 0
+}
+
+/// Each core has its own first two levels of cache, and `sharers` share the rest.
+fn share_last_level(entry: &mut kvm_cpuid_entry2, sharers: u32) {
+    let level = entry.eax >> 5 & 0b111;
+    set(
+        &mut entry.eax,
+        14..=25,
+        if level > 2 { sharers - 1 } else { 0 },
+    );
+}
+
+/// The thread level, the core level, and the end of the list.
+fn levels(function: u32, id: u32, count: u32) -> [kvm_cpuid_entry2; 3] {
+    let id_bits = count.next_power_of_two().ilog2();
+    [(0, 1, 0, 1), (1, 2, id_bits, count), (2, 0, 0, 0)].map(|(index, kind, shift, processors)| {
+        kvm_cpuid_entry2 {
+            function,
+            index,
+            flags: KVM_CPUID_FLAG_SIGNIFCANT_INDEX,
+            eax: shift,
+            ebx: processors,
+            ecx: kind << 8 | index,
+            edx: id,
+            ..Default::default()
+        }
+    })
+}
+
+fn set(register: &mut u32, bits: RangeInclusive<u32>, value: u32) {
+    let mask = u32::MAX >> (31 - bits.end()) & u32::MAX << bits.start();
+    *register = *register & !mask | value << bits.start();
+}

@@ -1,0 +1,41 @@
+//! Where things are in the guest's address spaces.
+
+pub const MIB: u64 = 1 << 20;
+pub const GIB: u64 = 1 << 30;
+pub const PAGE: u64 = 4096;
+
+// Low memory, which the guest may reuse once it has read what is there.
+pub const GDT: u64 = 0x500;
+pub const BOOT_PARAMS: u64 = 0x7000;
+/// One PML4, one PDPT and four page directories.
+pub const PAGE_TABLES: u64 = 0x9000;
+pub const CMDLINE: u64 = 0x2_0000;
+pub const STACK_TOP: u64 = 0x8_0000;
+pub const LOW_MEMORY_END: u64 = 0xa_0000;
+
+/// In the BIOS area, where a kernel that ignores the boot parameters' pointer searches.
+pub const ACPI_TABLES: u64 = 0xe_0000;
+pub const KERNEL_START: u64 = MIB;
+/// Every 64-bit Linux accepts an initrd below this address.
+pub const RAMDISK_LIMIT: u64 = 2 * GIB;
+
+// Devices live in a hole below 4 GiB. Memory that does not fit under it continues above it.
+pub const HOLE_START: u64 = 3 * GIB;
+pub const HOLE_END: u64 = 4 * GIB;
+pub const VIRTIO_START: u32 = 0xd000_0000;
+pub const VIRTIO_SIZE: u32 = 0x1000;
+pub const IO_APIC: u32 = 0xfec0_0000;
+pub const LOCAL_APIC: u32 = 0xfee0_0000;
+pub const KVM_TSS: usize = 0xfffb_d000;
+
+pub const SERIAL_PORT: u16 = 0x3f8;
+pub const SERIAL_PORTS: u8 = 8;
+/// The keyboard controller's command port, so that Linux's `reboot=k` works too.
+pub const RESET_PORT: u16 = 0x64;
+pub const RESET_COMMAND: u8 = 0xfe;
+/// ACPI's sleep control and status register.
+pub const SLEEP_PORT: u16 = 0x600;
+pub const SLEEP_TYPE_OFF: u8 = 5;
+
+pub const SERIAL_IRQ: u32 = 4;
+pub const FIRST_VIRTIO_IRQ: u32 = 5;

@@ -1,0 +1,61 @@
+//! The x86-64 machine: its memory, processors, firmware tables and boot protocol.
+
+mod acpi;
+mod boot;
+mod cpuid;
+pub mod kernel;
+pub mod layout;
+pub mod memory;
+mod registers;
+
+use kvm_ioctls::{Kvm, VcpuFd, VmFd};
+
+pub use boot::load;
+
+use crate::error::{Context, Result};
+use crate::{Config, pmu};
+
+/// The kernel arguments that every guest gets.
+pub fn kernel_arguments() -> Vec<&'static str> {
+    let mut arguments = vec![
+        // Each byte on the console costs exits, and drivers call absent hardware an error.
+        "console=ttyS0 quiet loglevel=3",
+        // A panic resets the machine at once, in a way that can be told from a reboot.
+        "panic=-1 reboot=panic_warm",
+        // Skip what this machine does not have, and self-tests.
+        "pci=off 8250.nr_uarts=1 pty.legacy_count=0 swiotlb=noforce cryptomgr.notests",
+    ];
+    if cpuid::host_is_qemu_tcg() {
+        // Without these, a guest of QEMU's emulated SVM panics or stalls at random.
+        arguments.push("noxsave lapic=notscdeadline");
+    }
+    arguments
+}
+
+/// Creates the interrupt controllers and the vCPUs, with the first at the kernel's entry point.
+pub fn create_vcpus(
+    kvm: &Kvm,
+    vm: &VmFd,
+    plan: &pmu::Plan,
+    config: &Config,
+) -> Result<Vec<VcpuFd>> {
+    vm.set_tss_address(layout::KVM_TSS)
+        .context("place KVM's task state segment")?;
+    vm.create_irq_chip()
+        .context("create the interrupt controllers")?;
+    let mut features = cpuid::features(kvm)?;
+    plan.configure_cpuid(&mut features);
+
+    let create = |index: u8| {
+        let vcpu = plan.create_vcpu(vm, index.into())?;
+        vcpu.set_cpuid2(&cpuid::with_topology(&features, index, config.cpus)?)
+            .context("set a vCPU's CPUID")?;
+        registers::set_firmware_msrs(&vcpu)?;
+        plan.configure_vcpu(&vcpu)?;
+        if index == 0 {
+            registers::enter_long_mode(&vcpu, config.kernel.entry)?;
+        }
+        Ok(vcpu)
+    };
+    (0..config.cpus).map(create).collect()
+}
