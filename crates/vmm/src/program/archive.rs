@@ -100,3 +100,22 @@ fn append<W: Write>(
     fill(&mut writer)?;
     writer.finish().map(drop).context(WRITE)
 }
+
+#[cfg(test)]
+impl Archive {
+    /// The names and contents of its entries, by reading back what it writes.
+    pub fn unpack(&self) -> BTreeMap<PathBuf, Vec<u8>> {
+        let mut bytes = Vec::new();
+        self.write(&mut bytes).unwrap();
+        assert!(bytes.len() as u64 <= self.size());
+        let (mut rest, mut entries) = (&bytes[..], BTreeMap::new());
+        loop {
+            let reader = newc::Reader::new(rest).unwrap();
+            if reader.entry().is_trailer() {
+                return entries;
+            }
+            let path = Path::new("/").join(reader.entry().name());
+            rest = reader.to_writer(entries.entry(path).or_default()).unwrap();
+        }
+    }
+}

@@ -150,3 +150,18 @@ fn parse_cache(bytes: &[u8]) -> Option<HashMap<OsString, Place>> {
     }
     Some(directories)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_hosts_cache_names_its_c_library_and_any_prefix_of_it_is_harmless() {
+        let bytes = fs::read(CACHE).unwrap();
+        let directory = &parse_cache(&bytes).unwrap()[OsStr::new("libc.so.6")];
+        assert!(is_library(&directory.join("libc.so.6")));
+        for length in 0..200 {
+            assert!(parse_cache(&bytes[..length]).is_none_or(|cache| cache.is_empty()));
+        }
+    }
+}

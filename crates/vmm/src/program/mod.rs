@@ -4,6 +4,7 @@
 //! a profile made in the guest names files that exist on the host. The rest goes over vsock.
 
 mod archive;
+mod bundle;
 mod job;
 mod libraries;
 mod session;
@@ -80,5 +81,12 @@ impl Program {
     pub fn merge_stderr(mut self, merge: bool) -> Self {
         self.merge_stderr = merge;
         self
+    }
+}
+
+fn cannot_run(program: impl Into<PathBuf>, problem: impl Into<String>) -> Error {
+    Error::ProgramCannotRun {
+        program: program.into(),
+        problem: problem.into(),
     }
 }

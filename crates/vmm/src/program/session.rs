@@ -15,7 +15,7 @@ use std::time::Duration;
 use tallyvm_agent::protocol::{self, Kind};
 use tempfile::NamedTempFile;
 
-use super::{Finished, Job};
+use super::{Finished, Job, cannot_run};
 use crate::devices::Console;
 use crate::error::{Context, Error, Result, printable};
 use crate::lifecycle::{Exit, Lifecycle};
@@ -107,10 +107,7 @@ impl Session {
                 (Kind::Stderr, bytes) => (stderr, bytes),
                 (Kind::Exited, status) => break finished(word(&status)?.cast_signed()),
                 (Kind::NotStarted, reason) => {
-                    return Err(Break::Host(Error::ProgramCannotRun {
-                        program: self.job.name.clone(),
-                        problem: printable(&reason),
-                    }));
+                    return Err(cannot_run(&self.job.name, printable(&reason)).into());
                 }
                 _ => return Err(NONSENSE),
             };
@@ -222,3 +219,6 @@ pub fn create_output(path: &Path, mode: u32) -> Result<NamedTempFile> {
     };
     create().file_context(WRITE_OUTPUT, path)
 }
+
+#[cfg(test)]
+mod tests;

@@ -130,3 +130,56 @@ fn set(register: &mut u32, bits: RangeInclusive<u32>, value: u32) {
     let mask = u32::MAX >> (31 - bits.end()) & u32::MAX << bits.start();
     *register = *register & !mask | value << bits.start();
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The leaves of vCPU 4 of 6, on a host whose own topology has every bit set.
+    fn leaves(vendor: &[u8; 4]) -> impl Fn(u32, u32) -> [u32; 4] {
+        let leaf = |function, index, eax, ebx| kvm_cpuid_entry2 {
+            function,
+            index,
+            eax,
+            ebx,
+            ecx: u32::MAX,
+            ..Default::default()
+        };
+        let cache = |function, level: u32| leaf(function, level, !0x3fff | level << 5 | 3, 0);
+        let mut host = vec![leaf(0, 0, 0x1f, u32::from_le_bytes(*vendor))];
+        let others = [FEATURES, TOPOLOGY, TOPOLOGY_V2, AMD_SIZES, AMD_TOPOLOGY];
+        host.extend(others.map(|function| leaf(function, 0, u32::MAX, u32::MAX)));
+        for function in [INTEL_CACHES, AMD_CACHES] {
+            host.extend([cache(function, 2), cache(function, 3)]);
+        }
+        let guest = with_topology(&CpuId::from_entries(&host).unwrap(), 4, 6).unwrap();
+        move |function, index| {
+            let mut entries = guest.as_slice().iter();
+            let entry = entries.find(|e| (e.function, e.index) == (function, index));
+            entry.map(|e| [e.eax, e.ebx, e.ecx, e.edx]).unwrap()
+        }
+    }
+
+    #[test]
+    fn intel_counts_addressable_ids() {
+        let leaf = leaves(b"Genu");
+        assert_eq!(leaf(FEATURES, 0)[1], 0x0408_ffff);
+        assert_eq!(leaf(INTEL_CACHES, 2)[0] >> 14, 7 << 12);
+        assert_eq!(leaf(INTEL_CACHES, 3)[0] >> 14, 7 << 12 | 7);
+        for function in [TOPOLOGY, TOPOLOGY_V2] {
+            assert_eq!(leaf(function, 0), [0, 1, 0x100, 4]);
+            assert_eq!(leaf(function, 1), [3, 6, 0x201, 4]);
+            assert_eq!(leaf(function, 2), [0, 0, 2, 4]);
+        }
+    }
+
+    #[test]
+    fn amd_counts_processors() {
+        let leaf = leaves(b"Auth");
+        assert_eq!(leaf(FEATURES, 0)[1], 0x0406_ffff);
+        assert_eq!(leaf(AMD_SIZES, 0)[2] & 0xf0ff, 0x3005);
+        assert_eq!(leaf(AMD_CACHES, 2)[0] >> 14 & 0xfff, 0);
+        assert_eq!(leaf(AMD_CACHES, 3)[0] >> 14 & 0xfff, 5);
+        assert_eq!(leaf(AMD_TOPOLOGY, 0)[..3], [4, 4, 0]);
+    }
+}

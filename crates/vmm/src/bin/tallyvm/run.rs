@@ -132,6 +132,8 @@ fn supervise<T: Send + 'static>(
         Err(RecvTimeoutError::Timeout) => {
             std::mem::forget(Arc::clone(vm));
             vm.stop();
+            // Unless it is stuck, it now removes any half-written output file.
+            _ = result.recv_timeout(Duration::from_millis(200));
             Ok(None)
         }
         Err(RecvTimeoutError::Disconnected) => std::panic::resume_unwind(Box::new(worker.join())),

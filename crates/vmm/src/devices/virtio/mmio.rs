@@ -131,7 +131,7 @@ impl Transport {
     }
 
     /// Lets the device work once. Returns whether it had anything to tell the guest.
-    pub(super) fn process(&self) -> bool {
+    pub fn process(&self) -> bool {
         let mut state = lock(&self.state);
         if !state.is_running() {
             return false;

@@ -170,3 +170,6 @@ impl Device for Vsock {
         self.listeners.clear();
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,248 @@
+//! Gathers the files that a program needs to run.
+
+use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::{env, fs, io};
+
+use super::archive::{Archive, MOUNT_POINTS};
+use super::cannot_run;
+use super::libraries::{Finder, Place, SearchPath};
+use crate::elf::{self, Elf, Needs};
+use crate::error::{Error, Result};
+use crate::input::Input;
+
+const COPY: &str = "copy in";
+const STANDARD_PATH: [&str; 6] = [
+    "/usr/local/sbin",
+    "/usr/local/bin",
+    "/usr/sbin",
+    "/usr/bin",
+    "/sbin",
+    "/bin",
+];
+const STANDARD_LINKS: [(&str, &str); 4] = [
+    ("/dev/fd", "/proc/self/fd"),
+    ("/dev/stdin", "/proc/self/fd/0"),
+    ("/dev/stdout", "/proc/self/fd/1"),
+    ("/dev/stderr", "/proc/self/fd/2"),
+];
+/// How much of a script Linux reads for its `#!` line.
+const SHEBANG_LIMIT: usize = 256;
+
+/// Each file is stored at its real path, and its other names are symbolic links.
+/// The agent makes those, so that they suit whatever layout the user's own initrd has.
+pub struct Bundle {
+    pub archive: Archive,
+    pub links: BTreeMap<PathBuf, PathBuf>,
+    /// The guest's working directory.
+    pub directory: PathBuf,
+    /// The files put there, by name, each with what it lacks to run.
+    given: BTreeMap<OsString, Option<String>>,
+    /// The directories of the host's `PATH` in which programs were found.
+    path: Vec<PathBuf>,
+    finder: Finder,
+    /// What the program being added lacks to run.
+    lack: Option<String>,
+}
+
+impl Bundle {
+    pub fn new(host_directory: &Path) -> Self {
+        Self {
+            archive: Archive::default(),
+            links: STANDARD_LINKS.map(|(a, b)| (a.into(), b.into())).into(),
+            directory: storage_path(host_directory),
+            given: BTreeMap::new(),
+            path: Vec::new(),
+            finder: Finder::new(),
+            lack: None,
+        }
+    }
+
+    pub fn add_to_working_directory(&mut self, path: &Path) -> Result<()> {
+        let file = real_file(path)?;
+        let name = path.file_name().unwrap_or_default();
+        let guest = self.directory.join(name);
+        self.archive.add(&guest, &file)?;
+        if is_executable(&file) || name.to_string_lossy().contains(".so") {
+            self.add_needs(&file, &guest, 0)?;
+        }
+        // It may be mere data, so what it lacks matters only if it turns out to be the program.
+        self.given.insert(name.into(), self.lack.take());
+        Ok(())
+    }
+
+    /// Returns the path by which the guest runs it.
+    pub fn add_program(&mut self, name: &OsStr) -> Result<PathBuf> {
+        let path = Path::new(name);
+        let in_directory = path.strip_prefix(".").unwrap_or(path);
+        let (path, lack) = if let Some(lack) = self.given.get(in_directory.as_os_str()) {
+            (Path::new(".").join(in_directory), lack.clone())
+        } else {
+            let path = (self.locate(name)).ok_or_else(|| Error::ProgramNotFound(name.into()))?;
+            if let Err(Error::File { cause, .. }) = real_file(&path) {
+                return Err(cannot_run(name, cause.to_string()));
+            }
+            self.add_executable(&path, 0)?;
+            (path, self.lack.take())
+        };
+        lack.map_or(Ok(path), |lack| Err(cannot_run(name, lack)))
+    }
+
+    /// Searches as a shell would.
+    fn locate(&mut self, name: &OsStr) -> Option<PathBuf> {
+        if name.as_bytes().contains(&b'/') {
+            return fs::exists(name).unwrap_or(true).then(|| name.into());
+        }
+        let list = env::var_os("PATH").unwrap_or_else(|| STANDARD_PATH.join(":").into());
+        let directory = env::split_paths(&list)
+            .map(|directory| Path::new(".").join(directory))
+            .find(|directory| real_file(&directory.join(name)).is_ok_and(|f| is_executable(&f)))?;
+        let path = directory.join(name);
+        if !STANDARD_PATH.iter().any(|standard| directory == **standard) {
+            self.path.push(directory);
+        }
+        Some(path)
+    }
+
+    /// `depth` counts the scripts that led here.
+    fn add_executable(&mut self, path: &Path, depth: u8) -> Result<()> {
+        /// Linux's own limit.
+        const MAX_DEPTH: u8 = 5;
+        if depth > MAX_DEPTH {
+            self.lack = Some("its interpreters name each other without end".into());
+        } else if !path.is_file() {
+            self.lack = Some(format!("its interpreter {path:?} is not on this host"));
+        } else if !is_executable(&real_file(path)?) {
+            self.lack = Some(format!("{path:?} is not executable (chmod +x)"));
+        } else {
+            let (file, guest) = self.add_file(&Place::same(path))?;
+            self.add_needs(&file, &guest, depth)?;
+        }
+        Ok(())
+    }
+
+    /// Returns the real file, and its path in the guest.
+    fn add_file(&mut self, place: &Place) -> Result<(Input, PathBuf)> {
+        let file = real_file(&place.host)?;
+        let stored = storage_path(&file.path);
+        self.archive.add(&stored, &file)?;
+        let name = self.directory.join(&place.guest);
+        if name != stored {
+            self.links.insert(name, stored.clone());
+        }
+        Ok((file, stored))
+    }
+
+    fn add_needs(&mut self, file: &Input, guest: &Path, depth: u8) -> Result<()> {
+        let start = file.explain(elf::read_up_to(&file.open()?, 0, SHEBANG_LIMIT))?;
+        if let Some(script) = start.strip_prefix(b"#!") {
+            return self.add_interpreter(script, depth + 1);
+        }
+        let needs = elf_needs(file)?;
+        let mut loaded = HashSet::new();
+        if let Some(loader) = needs.interpreter.as_ref().map(Path::new) {
+            self.add_executable(loader, depth + 1)?;
+            let name = loader.file_name().unwrap_or_default();
+            if name.as_bytes().starts_with(b"ld-musl") {
+                // That loader is its own C library.
+                loaded.insert("libc.so".into());
+            }
+        }
+
+        // Breadth first and once for each name, as the loader goes.
+        let search = SearchPath::default().of_dependency(&needs, &origin(&file.path, guest));
+        let mut queue = VecDeque::from([(needs.libraries, search)]);
+        while let Some((names, search)) = queue.pop_front() {
+            for name in names.into_iter().filter(|name| loaded.insert(name.clone())) {
+                let Some(place) = self.finder.find(&name, &search) else {
+                    self.lack = Some(format!(
+                        "it needs {name:?}, which is not on this host; install it or set LD_LIBRARY_PATH"
+                    ));
+                    continue;
+                };
+                let needs = elf_needs(&self.add_file(&place)?.0)?;
+                let search = search.of_dependency(&needs, &origin(&place.host, &place.guest));
+                queue.push_back((needs.libraries, search));
+            }
+        }
+        Ok(())
+    }
+
+    fn add_interpreter(&mut self, script: &[u8], depth: u8) -> Result<()> {
+        let line = script
+            .split(|&byte| byte == b'\n')
+            .next()
+            .unwrap_or_default();
+        if line.ends_with(b"\r") {
+            self.lack = Some("its #! line ends as on Windows; save it with Unix line ends".into());
+            return Ok(());
+        }
+        let mut words = (line.split(u8::is_ascii_whitespace)).filter(|word| !word.is_empty());
+        let interpreter = Path::new(OsStr::from_bytes(words.next().unwrap_or_default()));
+        self.add_executable(interpreter, depth)?;
+
+        if interpreter.ends_with("env")
+            && let Some(name) = words.find(|word| !word.starts_with(b"-") && !word.contains(&b'='))
+        {
+            let name = OsStr::from_bytes(name);
+            match self.locate(name) {
+                Some(path) => self.add_executable(&path, depth)?,
+                None => self.lack = Some(format!("its interpreter {name:?} is not on PATH")),
+            }
+        }
+        Ok(())
+    }
+
+    pub fn environment(&self) -> Vec<(&'static str, OsString)> {
+        let join = |directories: Vec<&OsStr>| directories.join(OsStr::new(":"));
+        let standard = STANDARD_PATH.into_iter().chain(["."]).map(OsStr::new);
+        let path = self.path.iter().map(AsRef::as_ref).chain(standard);
+        let mut variables = vec![("HOME", "/root".into()), ("PATH", join(path.collect()))];
+        if let libraries @ [_, ..] = &self.finder.unusual_directories[..] {
+            let libraries = libraries.iter().map(AsRef::as_ref).collect();
+            variables.push(("LD_LIBRARY_PATH", join(libraries)));
+        }
+        variables
+    }
+}
+
+fn real_file(path: &Path) -> Result<Input> {
+    let mut file = Input::check(path, COPY)?;
+    file.path = file.explain(fs::canonicalize(path))?;
+    Ok(file)
+}
+
+fn is_executable(file: &Input) -> bool {
+    file.mode & 0o111 != 0
+}
+
+/// A damaged file needs nothing. If it is run, the guest's kernel or loader says what is wrong.
+fn elf_needs(file: &Input) -> Result<Needs> {
+    let file = file.open()?;
+    let needs = || Elf::read(&file)?.ok_or(io::ErrorKind::InvalidData)?.needs();
+    Ok(needs().unwrap_or_default())
+}
+
+/// What `$ORIGIN` stands for.
+fn origin(host: &Path, guest: &Path) -> Place {
+    let directory = |path: &Path| path.parent().unwrap_or(path).into();
+    Place {
+        host: directory(host),
+        guest: directory(guest),
+    }
+}
+
+/// A real path of the host's stays as it is, unless a mount would hide it.
+fn storage_path(path: &Path) -> PathBuf {
+    match path.strip_prefix("/") {
+        Ok(rest) if MOUNT_POINTS.iter().any(|mount| path.starts_with(mount)) => {
+            Path::new("/host").join(rest)
+        }
+        _ => path.into(),
+    }
+}
+
+#[cfg(test)]
+mod tests;
