@@ -1,0 +1,84 @@
+//! `cargo lab check-series`: what a kernel maintainer checks before reading a series.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::Result;
+use tempfile::NamedTempFile;
+
+use crate::series::Patch;
+use crate::tool::{Tool, progress, step};
+use crate::{Lab, Variant};
+
+/// Signing off is for whoever submits the series, and so is the say in MAINTAINERS.
+const CHECKPATCH_OPTIONS: [&str; 3] = ["--strict", "--no-signoff", "--ignore=FILE_PATH_CHANGES"];
+
+impl Lab {
+    /// Checks that each patch of `kernel-patches/` satisfies `checkpatch.pl --strict`, and unless
+    /// `style_only`, that the directories it touches then build.
+    pub fn check_series(&self, style_only: bool) -> Result<()> {
+        let (series, config) = (Variant::Patched.series()?, Variant::Patched.config()?);
+        let source = self.linux_source(Variant::Stock)?;
+        let source_key = self.linux_archive()?.key;
+        for (index, patch) in series.patches().iter().enumerate() {
+            let name = patch.path.file_name().unwrap_or_default().display();
+            let key = source_key
+                .clone()
+                .with(&patch.content)
+                .with_all(CHECKPATCH_OPTIONS);
+            self.cache.entry("checked", &key, |_| {
+                step(&format!("checking the style of {name}"), || {
+                    checkpatch(patch, &source)
+                })
+            })?;
+            if !style_only {
+                let so_far = series.first(index + 1);
+                let key = so_far.add_to(source_key.clone()).with(&config);
+                self.cache.entry("checked", &key, |_| {
+                    let tree = self.build_tree(Variant::Patched)?;
+                    step(&format!("building up to {name}"), || {
+                        tree.prepare(&so_far, &config)?;
+                        tree.make(directories(patch))
+                    })
+                })?;
+            }
+            progress(format_args!("{name} is fine"));
+        }
+        Ok(())
+    }
+}
+
+fn checkpatch(patch: &Patch, source: &Path) -> Result<()> {
+    let file = NamedTempFile::new()?;
+    fs::write(&file, &patch.content)?;
+    let mut checkpatch = Command::new("scripts/checkpatch.pl");
+    checkpatch
+        .args(CHECKPATCH_OPTIONS)
+        .arg(file.path())
+        .current_dir(source)
+        .run()?;
+    Ok(())
+}
+
+/// The make targets that compile what `patch` touches. KVM is always among them: it uses the headers
+/// that a patch may change alone, and `virt/kvm` is built as part of it.
+fn directories(patch: &Patch) -> BTreeSet<String> {
+    let files = patch.files();
+    let is_compiled = |file: &&String| {
+        (file.ends_with(".c") || file.ends_with(".S"))
+            && !["tools/", "virt/kvm/", "arch/x86/kvm/"]
+                .iter()
+                .any(|prefix| file.starts_with(prefix))
+    };
+    let parents = files
+        .iter()
+        .filter(is_compiled)
+        .filter_map(|file| file.rsplit_once('/'));
+    parents
+        .map(|(directory, _)| directory)
+        .chain(["arch/x86/kvm"])
+        .map(|directory| format!("{directory}/"))
+        .collect()
+}

@@ -1,0 +1,56 @@
+//! `cargo lab`.
+
+use std::io;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use tallyvm_lab::{DeadlinePassed, Lab, Run, Settings};
+
+const TIMED_OUT: u8 = 124;
+const LAB_FAILED: u8 = 125;
+
+/// A simulated Intel host with VMX and a PMU. The manual is docs/lab.md.
+#[derive(Parser)]
+#[command(bin_name = "cargo lab")]
+struct Arguments {
+    #[command(subcommand)]
+    action: Action,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Run a command as root on a simulated host, and return its output and exit code
+    Run(Box<Run>),
+    /// Get and build everything ahead of time
+    Build,
+    /// Check that each of kernel-patches/ passes checkpatch.pl --strict, and builds
+    CheckSeries {
+        /// Only run checkpatch.pl
+        #[arg(long)]
+        style_only: bool,
+    },
+}
+
+fn main() -> ExitCode {
+    let Arguments { action, settings } = Arguments::parse();
+    let result = Lab::new(settings).and_then(|lab| act(&lab, action));
+    ExitCode::from(result.unwrap_or_else(|error| {
+        eprintln!("lab: {error:#}");
+        if error.is::<DeadlinePassed>() {
+            TIMED_OUT
+        } else {
+            LAB_FAILED
+        }
+    }))
+}
+
+fn act(lab: &Lab, action: Action) -> Result<u8> {
+    match action {
+        Action::Run(run) => Ok(lab.run(&run, &mut io::stdout(), &mut io::stderr())?.code),
+        Action::CheckSeries { style_only } => lab.check_series(style_only).map(|()| 0),
+        Action::Build => lab.build_all().map(|()| 0),
+    }
+}

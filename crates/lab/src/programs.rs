@@ -1,0 +1,128 @@
+//! The programs that every simulated host has.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::tool::{self, Tool, step};
+use crate::{Lab, Variant, checkout, packages};
+
+/// A perf that needs only libelf and the C library, for it is copied into every host and many guests.
+const PERF_OPTIONS: &[&str] = &[
+    "EXTRA_CFLAGS=-O1 -g0",
+    "WERROR=0",
+    "BUILD_BPF_SKEL=0",
+    "NO_BABELTRACE2=1",
+    "NO_CAPSTONE=1",
+    "NO_DEMANGLE=1",
+    "NO_JEVENTS=1",
+    "NO_JVMTI=1",
+    "NO_LIBBPF=1",
+    "NO_LIBDEBUGINFOD=1",
+    "NO_LIBDW=1",
+    "NO_LIBLLVM=1",
+    "NO_LIBNUMA=1",
+    "NO_LIBPFM4=1",
+    "NO_LIBPYTHON=1",
+    "NO_LIBTRACEEVENT=1",
+    "NO_LIBZSTD=1",
+    "NO_LZMA=1",
+    "NO_PERF_READ_VDSO32=1",
+    "NO_PERF_READ_VDSOX32=1",
+    "NO_RUST=1",
+    "NO_SDT=1",
+    "NO_SHELLCHECK=1",
+    "NO_SLANG=1",
+];
+
+/// Where the programs are on this machine.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Programs {
+    /// The simulated host's init.
+    pub init: PathBuf,
+    /// BusyBox.
+    pub busybox: PathBuf,
+    /// perf, built from the kernel's source.
+    pub perf: PathBuf,
+    /// A release build of tallyvm.
+    pub tallyvm: PathBuf,
+}
+
+impl Programs {
+    /// The name and path of each program that belongs on `PATH`.
+    pub fn on_path(&self) -> Vec<(String, PathBuf)> {
+        let all = [
+            ("busybox", &self.busybox),
+            ("perf", &self.perf),
+            ("tallyvm", &self.tallyvm),
+        ];
+        all.map(|(name, path)| (name.to_owned(), path.clone()))
+            .into()
+    }
+}
+
+impl Lab {
+    /// The programs that every simulated host has.
+    pub fn programs(&self) -> Result<Programs> {
+        packages::require(&self.cache, packages::RUN)?;
+        Ok(Programs {
+            init: release_build("tallyvm-lab-init")?,
+            busybox: which::which("busybox")?,
+            perf: self.perf()?,
+            tallyvm: release_build("tallyvm")?,
+        })
+    }
+
+    fn perf(&self) -> Result<PathBuf> {
+        let key = self.linux_archive()?.key.with_all(PERF_OPTIONS);
+        let entry = self.cache.entry("perf", &key, |entry| {
+            packages::require(&self.cache, packages::BUILD)?;
+            let source = self.linux_source(Variant::Stock)?.join("tools/perf");
+            let objects = entry.join("objects");
+            fs::create_dir(&objects)?;
+            step("building perf", || {
+                let mut make = tool::make(&self.cache)?;
+                make.args(["--file=Makefile.perf", &format!("O={}", objects.display())]);
+                make.args(PERF_OPTIONS)
+                    .arg("perf")
+                    .current_dir(source)
+                    .run()?;
+                Command::new("strip")
+                    .arg("-o")
+                    .args([entry.join("perf"), objects.join("perf")])
+                    .run()?;
+                Ok(fs::remove_dir_all(objects)?)
+            })
+        })?;
+        Ok(entry.join("perf"))
+    }
+}
+
+/// Has cargo build the program of one of the workspace's packages.
+fn release_build(package: &str) -> Result<PathBuf> {
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.args([
+        "build",
+        "--release",
+        "--message-format=json-render-diagnostics",
+    ]);
+    cargo
+        .args(["--package", package, "--bin", package])
+        .current_dir(checkout());
+    let messages = step(&format!("building {package}"), || cargo.run())?;
+    let executable = |line| {
+        Some(
+            serde_json::from_str::<serde_json::Value>(line).ok()?["executable"]
+                .as_str()?
+                .into(),
+        )
+    };
+    messages
+        .lines()
+        .rev()
+        .find_map(executable)
+        .with_context(|| format!("cargo built no {package}"))
+}

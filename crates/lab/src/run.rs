@@ -1,0 +1,186 @@
+//! What to run on which simulated host, and the root file system that follows from it.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::{Args, FromArgMatches};
+use tallyvm_lab_init::{JOB_PATH, Job, WORKING_DIRECTORY};
+
+use crate::host::module_parameters;
+use crate::initramfs::{Initramfs, size_of_file};
+use crate::tool::Tool;
+use crate::{Cpu, HostKind, Kernel, Programs};
+
+const GUEST_KERNEL: &str = "/boot/vmlinux";
+/// The kernel's `COMMAND_LINE_SIZE`.
+const COMMAND_LINE_SIZE: usize = 2048;
+
+/// One command on one boot of a simulated host.
+#[derive(Debug, Clone, Args)]
+#[non_exhaustive]
+pub struct Run {
+    /// The host
+    #[arg(long, value_enum, default_value_t = HostKind::Patched)]
+    pub host: HostKind,
+    /// The Intel processor
+    #[arg(long, value_enum, default_value_t = Cpu::Skylake)]
+    pub cpu: Cpu,
+    /// The number of CPUs, 1 to 8
+    #[arg(long, default_value_t = 2, value_name = "N")]
+    pub cpus: u8,
+    /// The host's memory in MiB, 256 to 2048; guests may have more if they leave it untouched
+    #[arg(long = "memory", default_value_t = 1024, value_name = "MIB")]
+    pub memory_mib: u32,
+    /// More arguments for the host's kernel
+    #[arg(
+        long,
+        default_value = "",
+        hide_default_value = true,
+        allow_hyphen_values = true,
+        value_name = "S"
+    )]
+    pub host_args: String,
+    /// Instructions between a counter's overflow and its interrupt
+    #[arg(long, default_value_t = 0, value_name = "N")]
+    pub skid: u32,
+    /// A file to put in the working directory, a program with its libraries
+    #[arg(long = "file", value_name = "PATH")]
+    pub files: Vec<PathBuf>,
+    /// A file to copy back, to the same path here
+    #[arg(long = "out", value_name = "PATH")]
+    pub outputs: Vec<PathBuf>,
+    /// Text that the host's kernel must log; a warning with it in its first line is no failure
+    #[arg(long = "expect-warning", value_name = "TEXT")]
+    pub expected_warnings: Vec<String>,
+    /// The real time that the simulation may take; builds do not count
+    #[arg(long, default_value = "20m", value_parser = humantime::parse_duration, value_name = "TIME")]
+    pub timeout: Duration,
+    /// The program, on the simulated host's PATH or in its working directory, and its arguments
+    #[arg(last = true, required = true)]
+    pub command: Vec<OsString>,
+    /// More files to copy in: each one's absolute path on the simulated host, and its path here.
+    #[arg(skip)]
+    pub placed_files: BTreeMap<PathBuf, PathBuf>,
+    /// Symbolic links to make on the simulated host: each one's absolute path, and its target.
+    #[arg(skip)]
+    pub links: BTreeMap<PathBuf, PathBuf>,
+    /// More environment variables.
+    #[arg(skip)]
+    pub environment: Vec<(OsString, OsString)>,
+}
+
+impl Run {
+    /// A run of `command` with the defaults of `cargo lab run`.
+    pub fn new(command: impl IntoIterator<Item: Into<OsString>>) -> Self {
+        let matches =
+            Self::augment_args(clap::Command::new("run")).get_matches_from(["run", "--", "true"]);
+        let defaults = Self::from_arg_matches(&matches).expect("the defaults are valid");
+        Self {
+            command: command.into_iter().map(Into::into).collect(),
+            ..defaults
+        }
+    }
+
+    /// Refuses what cannot work, before anything is built.
+    pub(crate) fn check(&self) -> Result<()> {
+        ensure!((1..=8).contains(&self.cpus), "--cpus must be 1 to 8");
+        ensure!(
+            (256..=2048).contains(&self.memory_mib),
+            "--memory must be 256 to 2048 (MiB)"
+        );
+        ensure!(
+            self.command_line().len() < COMMAND_LINE_SIZE,
+            "--host-args is too long for the kernel"
+        );
+        ensure!(
+            self.skid == 0 || self.host != HostKind::Amd,
+            "--skid needs a PMU, and the AMD host has none"
+        );
+        let size: u64 = self
+            .copies()?
+            .values()
+            .map(|file| size_of_file(file))
+            .sum::<Result<_>>()?;
+        // The files are in memory twice while the kernel unpacks them.
+        let limit = u64::from(self.memory_mib) / 4;
+        ensure!(
+            size <= limit << 20,
+            "the files exceed {limit} MiB, a quarter of the host's memory; raise --memory"
+        );
+        Ok(())
+    }
+
+    pub(crate) fn command_line(&self) -> String {
+        self.host.command_line(&self.host_args)
+    }
+
+    /// The user's files, by their paths on the simulated host.
+    fn copies(&self) -> Result<BTreeMap<PathBuf, PathBuf>> {
+        let mut copies = self.placed_files.clone();
+        for file in &self.files {
+            let name = file
+                .file_name()
+                .with_context(|| format!("{} is not a file", file.display()))?;
+            match copies.insert(Path::new(WORKING_DIRECTORY).join(name), file.clone()) {
+                Some(other) if other != *file => bail!(
+                    "{} and {} would have the same name; rename one",
+                    other.display(),
+                    file.display()
+                ),
+                _ => {}
+            }
+        }
+        Ok(copies)
+    }
+
+    pub(crate) fn root_file_system(
+        &self,
+        programs: &Programs,
+        host: &Kernel,
+        guest: &Kernel,
+    ) -> Result<Initramfs> {
+        let mut root = Initramfs::default();
+        root.directory(WORKING_DIRECTORY, 0o755);
+        root.directory("/tmp", 0o1777);
+        root.copy(&programs.init, "/init")?;
+        for applet in Command::new(&programs.busybox).arg("--list").run()?.lines() {
+            root.symlink(&Path::new("/bin").join(applet), Path::new("busybox"));
+        }
+        for (name, program) in programs.on_path() {
+            root.copy(&program, Path::new("/bin").join(name))?;
+        }
+        for (link, target) in &self.links {
+            root.symlink(link, target);
+        }
+        root.copy(&guest.vmlinux(), GUEST_KERNEL)?;
+        for (to, from) in self.copies()? {
+            root.copy(&from, to)?;
+        }
+
+        let mut modules = Vec::new();
+        for (name, file) in host.modules() {
+            let path = format!("/lib/modules/{name}.ko");
+            root.copy(&file, &path)?;
+            modules.push([vec![path], module_parameters(&self.command_line(), name)].concat());
+        }
+        let path = format!("/bin:{WORKING_DIRECTORY}");
+        let standard = [
+            ("PATH", &*path),
+            ("HOME", WORKING_DIRECTORY),
+            ("TALLYVM_KERNEL", GUEST_KERNEL),
+        ];
+        let standard = standard.map(|(name, value)| (name.into(), value.into()));
+        let job = Job {
+            modules,
+            command: self.command.clone(),
+            environment: [&standard[..], &self.environment].concat(),
+            outputs: self.outputs.clone(),
+        };
+        root.data(JOB_PATH, serde_json::to_vec(&job)?);
+        Ok(root)
+    }
+}

@@ -1,0 +1,201 @@
+//! `cargo lab run` as its users see it.
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::process::{Command, Output, Stdio};
+use std::thread;
+use std::time::Duration;
+
+use tallyvm_lab::Lab;
+
+/// The kernel has no real fault on demand, so this forges its report.
+const COMPLAIN: &str = "echo 'WARNING: on purpose' > /dev/kmsg";
+
+/// `cargo lab run OPTIONS -- sh -c SCRIPT sh` in `directory`, on one CPU of the stock kernel unless
+/// `options` name a host.
+fn lab_run(directory: &Path, options: &[&str], script: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_tallyvm-lab"));
+    command.current_dir(directory).arg("run").args(options);
+    if !options.contains(&"--host") {
+        command.args(["--host", "mediated", "--cpus", "1"]);
+    }
+    command.args(["--", "sh", "-c", script, "sh"]);
+    command
+}
+
+/// The exit code and standard error of a run.
+fn finish(options: &[&str], script: &str) -> (i32, String) {
+    let output = output_of(&mut lab_run(Path::new("/"), options, script));
+    (
+        output.status.code().unwrap(),
+        String::from_utf8_lossy(&output.stderr).into_owned(),
+    )
+}
+
+/// Builds first, for the progress to show.
+fn output_of(command: &mut Command) -> Output {
+    Lab::from_env().unwrap().build_all().unwrap();
+    command.output().unwrap()
+}
+
+fn kept_console(stderr: &str) -> String {
+    let (_, rest) = stderr.split_once("its logs are in ").expect(stderr);
+    fs::read_to_string(Path::new(rest.split_once(": ").unwrap().0).join("console.log")).unwrap()
+}
+
+#[test]
+fn bytes_arguments_files_and_the_exit_code_come_through() {
+    let bytes: Vec<u8> = (0..=255).cycle().take(20_000).collect();
+    let argument = "two words; $(false) 'a' \"b\" \\ *\n--out";
+    let script = r#"cat 'in put'; printf %s "$1" >&2; mkdir d; cp 'in put' d/copy; : > empty; sleep 9999 & exit 42"#;
+    for host in ["emulated", "amd"] {
+        let directory = tempfile::tempdir().unwrap();
+        let path = |name| directory.path().join(name);
+        fs::write(path("in put"), &bytes).unwrap();
+        let options = [
+            "--host", host, "--file", "in put", "--out", "d/copy", "--out", "empty",
+        ];
+        let output = output_of(lab_run(directory.path(), &options, script).arg(argument));
+
+        let stderr = String::from_utf8(output.stderr).unwrap();
+        let stderr: String = stderr
+            .split_inclusive('\n')
+            .filter(|line| !line.starts_with("lab: "))
+            .collect();
+        assert_eq!((output.status.code(), &*stderr), (Some(42), argument));
+        assert!(output.stdout == bytes);
+        assert!(fs::read(path("d/copy")).unwrap() == bytes);
+        assert_eq!(fs::read(path("empty")).unwrap(), b"");
+    }
+}
+
+#[test]
+fn host_is_as_asked_for() {
+    let options = [
+        "--host",
+        "modules",
+        "--cpus",
+        "3",
+        "--memory",
+        "300",
+        "--host-args",
+        "kvm-intel.vpid=0",
+    ];
+    let script = "set -ex
+        test $(nproc) = 3
+        test $(awk '/MemTotal/ { print int($2 / 102400) }' /proc/meminfo) = 2
+        test -c /dev/kvm
+        cd /sys/module/kvm_intel/parameters
+        test $(cat vpid enable_mediated_pmu | tr -d '\n') = NY
+        rmmod kvm_intel
+        perf stat -e instructions -x, true 2>&1 | grep '^[1-9][0-9]*,,instructions'";
+    let (code, stderr) = finish(&options, script);
+    assert_eq!(code, 0, "{stderr}");
+}
+
+#[test]
+fn killed_command_gives_128_plus_its_signal() {
+    assert_eq!(finish(&[], "kill -TERM $$").0, 143);
+}
+
+#[test]
+fn absent_output_is_a_failure() {
+    let (code, stderr) = finish(&["--out", "absent"], "true");
+    assert!(
+        code == 125 && stderr.contains("cannot copy back absent"),
+        "{stderr}"
+    );
+}
+
+#[test]
+fn kernel_warning_fails_the_run_unless_expected() {
+    let (code, stderr) = finish(&[], COMPLAIN);
+    assert_eq!(code, 125);
+    assert!(kept_console(&stderr).contains("Linux version 7.3"));
+
+    assert_eq!(finish(&["--expect-warning", "on purpose"], COMPLAIN).0, 0);
+}
+
+#[test]
+fn kernel_panic_ends_the_run() {
+    let (code, stderr) = finish(&[], "echo c > /proc/sysrq-trigger");
+    assert!(code == 125 && stderr.contains("Kernel panic"), "{stderr}");
+}
+
+#[test]
+fn deadline_ends_the_run() {
+    let (code, stderr) = finish(&["--timeout", "1s"], "while :; do :; done");
+    assert!(code == 124 && stderr.contains("--timeout"), "{stderr}");
+    kept_console(&stderr);
+}
+
+#[test]
+fn simulator_dies_with_the_runner() {
+    let mut command = lab_run(Path::new("/"), &[], "echo up; while :; do :; done");
+    let mut runner = command.stdout(Stdio::piped()).spawn().unwrap();
+    let first_line = BufReader::new(runner.stdout.take().unwrap()).lines().next();
+    assert_eq!(first_line.unwrap().unwrap(), "up");
+
+    let field = |process: &Path, name| {
+        let status = fs::read_to_string(process.join("status")).ok()?;
+        status
+            .lines()
+            .find_map(|line| Some(line.strip_prefix(name)?.trim().to_owned()))
+    };
+    let mut processes = fs::read_dir("/proc")
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
+    let simulator = processes
+        .find(|process| field(process, "PPid:") == Some(runner.id().to_string()))
+        .unwrap();
+    runner.kill().unwrap();
+    runner.wait().unwrap();
+    let is_dead = |_| {
+        thread::sleep(Duration::from_millis(50));
+        field(&simulator, "State:").is_none_or(|state| state.starts_with('Z'))
+    };
+    assert!((0..2000).any(is_dead));
+}
+
+#[test]
+fn what_cannot_work_is_refused_before_any_build() {
+    let directory = tempfile::tempdir().unwrap();
+    let path = |name| directory.path().join(name);
+    fs::create_dir(path("d")).unwrap();
+    for name in ["same", "d/same"] {
+        fs::write(path(name), "text").unwrap();
+    }
+    fs::File::create(path("huge"))
+        .unwrap()
+        .set_len(1 << 30)
+        .unwrap();
+    let long = "x".repeat(3000);
+    let cases: [(&[&str], &str); 10] = [
+        (
+            &["--host", "patched", "--cpus", "0"],
+            "--cpus must be 1 to 8",
+        ),
+        (&["--memory", "4096"], "--memory must be"),
+        (&["--host-args", &long], "too long"),
+        (&["--host", "amd", "--skid", "1"], "needs a PMU"),
+        (&["--file", "absent"], "cannot read absent"),
+        (&["--file", "d"], "not a regular file"),
+        (&["--file", "same", "--file", "d/same"], "the same name"),
+        (&["--file", "huge"], "raise --memory"),
+        (&["--bochs-archive", "absent"], "cannot read absent"),
+        (&["--bochs-archive", "same"], "tar archive"),
+    ];
+    for (options, message) in cases {
+        let mut command = lab_run(directory.path(), options, "true");
+        let output = command
+            .env("TALLYVM_LAB_CACHE", path("cache"))
+            .output()
+            .unwrap();
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        assert!(
+            output.status.code() == Some(125) && stderr.contains(message),
+            "{options:?}: {stderr}"
+        );
+    }
+}
