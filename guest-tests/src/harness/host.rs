@@ -1,0 +1,175 @@
+//! What a test asks of its host.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{fs, thread};
+
+use anyhow::Result;
+use kvm_ioctls::Kvm;
+use serde::{Deserialize, Serialize};
+use tallyvm_lab::{HostKind, Lab, Run, Variant};
+use tallyvm_vpmu::{Backend, Mode, Request};
+
+use super::Errand;
+
+/// A kernel image that a test can ask for with [`Host::image`], besides `TALLYVM_KERNEL`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Image {
+    /// The lab's guest kernel as a bzImage.
+    BzImage,
+    /// Debian's own kernel for virtual machines, a bzImage.
+    Debian,
+}
+
+impl Image {
+    /// Where the image is, within [`on_host`](super::on_host).
+    pub fn path(self) -> PathBuf {
+        let (errand, _) = Errand::received().expect("images exist only within on_host");
+        let found = errand.images.into_iter().find(|(image, _)| *image == self);
+        found
+            .expect("the test asks for the image with Host::image")
+            .1
+    }
+
+    pub(super) fn get(self, lab: &Lab) -> Result<PathBuf> {
+        match self {
+            Self::BzImage => Ok(lab.kernel(Variant::Stock)?.bzimage()),
+            Self::Debian => lab.debian_kernel(),
+        }
+    }
+}
+
+/// The host that a test needs. The defaults are those of `cargo lab run`.
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct Host {
+    pub(super) run: Run,
+    pub(super) images: Vec<Image>,
+    lab_only: bool,
+}
+
+impl Host {
+    fn new(kind: HostKind) -> Self {
+        let mut run = Run::new([""; 0]);
+        run.host = kind;
+        Self {
+            run,
+            images: Vec::new(),
+            lab_only: false,
+        }
+    }
+
+    /// Stock Linux with KVM's emulated vPMU.
+    pub fn emulated() -> Self {
+        Self::new(HostKind::Emulated)
+    }
+
+    /// Stock Linux with KVM's mediated vPMU.
+    pub fn mediated() -> Self {
+        Self::new(HostKind::Mediated)
+    }
+
+    /// Linux with our series.
+    pub fn patched() -> Self {
+        Self::new(HostKind::Patched)
+    }
+
+    /// Linux with our series and the test switches; lab only.
+    pub fn switchable() -> Self {
+        Self::new(HostKind::Switchable)
+    }
+
+    /// Linux with our series, and KVM as modules; lab only.
+    pub fn modules() -> Self {
+        Self::new(HostKind::Modules)
+    }
+
+    /// An AMD host without a PMU; lab only.
+    pub fn amd() -> Self {
+        Self::new(HostKind::Amd)
+    }
+
+    /// Keeps the test off real hardware: it could upset a host, or it reads the meter.
+    pub fn lab_only(mut self) -> Self {
+        self.lab_only = true;
+        self
+    }
+
+    /// This many CPUs in the lab, and at least as many on real hardware.
+    pub fn cpus(mut self, count: u8) -> Self {
+        self.run.cpus = count;
+        self
+    }
+
+    /// This much memory in the lab.
+    pub fn memory_mib(mut self, size: u32) -> Self {
+        self.run.memory_mib = size;
+        self
+    }
+
+    /// More arguments for the host's kernel; lab only.
+    pub fn host_args(mut self, arguments: &str) -> Self {
+        self.run.host_args = format!("{} {arguments}", self.run.host_args);
+        self.lab_only()
+    }
+
+    /// Instructions between a counter's overflow and its interrupt; lab only.
+    pub fn skid(mut self, instructions: u32) -> Self {
+        self.run.skid = instructions;
+        self.lab_only()
+    }
+
+    /// Text that the host's kernel must log, and that excuses a warning whose first line has it; lab only.
+    pub fn expect_warning(mut self, text: &str) -> Self {
+        self.run.expected_warnings.push(text.to_owned());
+        self.lab_only()
+    }
+
+    /// A file that the test needs, by an absolute path that it then has on the host too.
+    pub fn file(mut self, path: impl AsRef<Path>) -> Self {
+        let path = path.as_ref();
+        assert!(path.is_absolute(), "{} must be absolute", path.display());
+        self.run.placed_files.insert(path.into(), path.into());
+        self
+    }
+
+    /// A kernel image that the test needs.
+    pub fn image(mut self, image: Image) -> Self {
+        self.images.push(image);
+        self
+    }
+
+    /// The real time that the test may take, builds apart.
+    pub fn deadline(mut self, time: Duration) -> Self {
+        self.run.timeout = time;
+        self
+    }
+
+    /// Whether the machine that this code runs on is such a host.
+    pub fn is_this_machine(&self) -> bool {
+        let has = |path, text| fs::read_to_string(path).is_ok_and(|content| content.contains(text));
+        // SAFETY: The call has no preconditions.
+        let is_root = unsafe { libc::geteuid() } == 0;
+        !self.lab_only
+            && is_root
+            && has("/proc/cpuinfo", "GenuineIntel")
+            && !has("/proc/sys/kernel/nmi_watchdog", "1")
+            && thread::available_parallelism().is_ok_and(|cpus| cpus.get() >= self.run.cpus.into())
+            && kind_of_this_machine() == Some(self.run.host)
+    }
+}
+
+fn kind_of_this_machine() -> Option<HostKind> {
+    let host = tallyvm_vpmu::Host::probe(&Kvm::new().ok()?);
+    let plan = |mode| host.plan(&Request::new(mode));
+    match plan(Mode::Passthrough)
+        .or_else(|_| plan(Mode::Kvm))
+        .ok()?
+        .backend()
+    {
+        Backend::Emulated => Some(HostKind::Emulated),
+        Backend::Mediated => Some(HostKind::Mediated),
+        Backend::Passthrough => Some(HostKind::Patched),
+        _ => None,
+    }
+}

@@ -1,0 +1,127 @@
+//! Starting the second run of a test, on this machine or in the lab.
+
+use std::ffi::OsString;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::{Mutex, PoisonError};
+use std::{env, fs};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value;
+use tallyvm_lab::{Lab, Run, Variant};
+
+use super::{ERRAND, Errand, Host, REPORT};
+
+/// Runs `test` again up to its call of `on_host` after the `earlier` ones, and returns that call's value.
+pub fn run_again(test: &str, host: Host, earlier: Vec<Value>) -> Result<Value> {
+    let lab = Lab::from_env()?;
+    let in_lab = !host.is_this_machine();
+    let Host {
+        mut run, images, ..
+    } = host;
+    let images = images
+        .into_iter()
+        .map(|image| Ok((image, image.get(&lab)?)));
+    let errand = Errand {
+        earlier,
+        images: images.collect::<Result<_>>()?,
+        in_lab,
+    };
+
+    let directory = tempfile::tempdir()?;
+    let directory = directory.path();
+    let errand_path = directory.join("errand.json");
+    fs::write(&errand_path, serde_json::to_vec(&errand)?)?;
+    run.environment
+        .push((ERRAND.into(), errand_path.clone().into()));
+    let executable = env::current_exe()?;
+    run.command = vec![executable.clone().into()];
+    run.command
+        .extend(["--exact", test, "--nocapture", "--quiet"].map(OsString::from));
+
+    if in_lab {
+        let files = errand
+            .images
+            .into_iter()
+            .map(|(_, path)| path)
+            .chain([executable, errand_path]);
+        run.placed_files
+            .extend(files.map(|path| (path.clone(), path)));
+        run.outputs.push(directory.join(REPORT));
+        run_in_lab(&lab, run)?;
+    } else {
+        run_here(&lab, &run, directory)?;
+    }
+    let report = fs::read(directory.join(REPORT)).context("the test did not reach its closure")?;
+    Ok(serde_json::from_slice(&report)?)
+}
+
+fn run_in_lab(lab: &Lab, mut run: Run) -> Result<()> {
+    for (name, path) in package_programs() {
+        run.links.insert(Path::new("/bin").join(name), path.clone());
+        run.placed_files.insert(path.clone(), path);
+    }
+    let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+    let outcome = lab.run(&run, &mut stdout, &mut stderr);
+    show(&stdout, &stderr);
+    let outcome = outcome?;
+    if let Some(logs) = outcome.logs {
+        bail!(
+            "on the {:?} host the test exited with {}; logs are in {}",
+            run.host,
+            outcome.code,
+            logs.display()
+        );
+    }
+    Ok(())
+}
+
+fn run_here(lab: &Lab, run: &Run, directory: &Path) -> Result<()> {
+    let (bin, work) = (directory.join("bin"), directory.join("work"));
+    fs::create_dir(&bin)?;
+    fs::create_dir(&work)?;
+    for (name, path) in package_programs().chain(lab.programs()?.on_path()) {
+        symlink(path, bin.join(name))?;
+    }
+    let inherited = env::var_os("PATH").unwrap_or_default();
+    let mut command = Command::new("timeout");
+    command
+        .arg(run.timeout.as_secs_f64().to_string())
+        .args(&run.command)
+        .envs(run.environment.iter().cloned())
+        .env(
+            "PATH",
+            env::join_paths([bin].into_iter().chain(env::split_paths(&inherited)))?,
+        )
+        .env("TALLYVM_KERNEL", lab.kernel(Variant::Stock)?.vmlinux())
+        .current_dir(work);
+
+    // Tests take turns, for one's perf events would keep another's VM from getting the PMU.
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    let output = command.output()?;
+    show(&output.stdout, &output.stderr);
+    ensure!(
+        output.status.success(),
+        "on this machine the test ended with {}",
+        output.status
+    );
+    Ok(())
+}
+
+/// The name and path of each `[[bin]]` of the package under test.
+fn package_programs() -> impl Iterator<Item = (String, PathBuf)> {
+    env::vars_os().filter_map(|(name, path)| {
+        Some((
+            name.to_str()?.strip_prefix("CARGO_BIN_EXE_")?.to_owned(),
+            path.into(),
+        ))
+    })
+}
+
+/// Prints through the macros, which the test runner captures.
+fn show(stdout: &[u8], stderr: &[u8]) {
+    print!("{}", String::from_utf8_lossy(stdout));
+    eprint!("{}", String::from_utf8_lossy(stderr));
+}

@@ -1,0 +1,87 @@
+//! Runs part of a test on the host that it needs, by running the test again there.
+
+mod host;
+mod launch;
+
+use std::cell::RefCell;
+use std::path::PathBuf;
+use std::{env, fs, process, thread};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+pub use host::{Host, Image};
+
+/// In the second run of a test, the path of its [`Errand`].
+const ERRAND: &str = "TALLYVM_TEST_ERRAND";
+/// Where the second run leaves the closure's value, in the directory that holds the errand.
+const REPORT: &str = "report.json";
+
+/// What the second run of a test is told.
+#[derive(Serialize, Deserialize)]
+struct Errand {
+    /// The values of the test's earlier calls of [`on_host`]. The next call is the one to make.
+    earlier: Vec<Value>,
+    images: Vec<(Image, PathBuf)>,
+    in_lab: bool,
+}
+
+impl Errand {
+    /// The errand of this process, if it has one, and where it was found.
+    fn received() -> Option<(Self, PathBuf)> {
+        let path = PathBuf::from(env::var_os(ERRAND)?);
+        let errand = serde_json::from_slice(&fs::read(&path).expect("the errand exists"));
+        Some((errand.expect("the errand is whole"), path))
+    }
+}
+
+thread_local! {
+    /// The values of this test's calls of [`on_host`] so far.
+    static VALUES: RefCell<Vec<Value>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Runs `body` as root on such a host as `host` describes, and returns its value.
+///
+/// That is this machine if it is fit, and otherwise a fresh boot of the lab. Either way `body` runs in
+/// a new process, in an empty directory, with `tallyvm`, `perf` and this package's programs on `PATH`
+/// and `TALLYVM_KERNEL` set. That process runs the test from its start, so what comes before this call
+/// happens twice; earlier calls just return their values again.
+///
+/// # Panics
+///
+/// If `body` panics or is never reached, if the host's kernel complains, or at the deadline.
+#[track_caller]
+pub fn on_host<T: Serialize + DeserializeOwned>(host: Host, body: impl FnOnce() -> T) -> T {
+    let earlier = VALUES.with_borrow(Vec::clone);
+    let value = match Errand::received() {
+        Some((errand, path)) => match errand.earlier.get(earlier.len()) {
+            Some(value) => value.clone(),
+            None => report(&body(), &path.with_file_name(REPORT)),
+        },
+        None => {
+            let test = thread::current();
+            let test = test
+                .name()
+                .expect("on_host is called on the test's own thread");
+            match launch::run_again(test, host, earlier) {
+                Ok(value) => value,
+                Err(error) => panic!("{error:#}"),
+            }
+        }
+    };
+    VALUES.with_borrow_mut(|values| values.push(value.clone()));
+    serde_json::from_value(value).expect("the closure's value survives JSON")
+}
+
+#[expect(clippy::exit, reason = "the rest of the test is for its first run")]
+fn report(value: &impl Serialize, path: &std::path::Path) -> ! {
+    let json = serde_json::to_vec(value).expect("the closure's value fits JSON");
+    fs::write(path, json).expect("the report can be written");
+    process::exit(0)
+}
+
+/// Whether this code runs on a simulated host, within [`on_host`].
+pub fn in_lab() -> bool {
+    Errand::received().is_some_and(|(errand, _)| errand.in_lab)
+}

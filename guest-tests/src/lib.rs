@@ -1,0 +1,15 @@
+//! The harness for tests that need KVM or a PMU, and what those tests share.
+//!
+//! ```no_run
+//! use std::process::Command;
+//! use tallyvm_guest_tests::{Host, on_host};
+//!
+//! on_host(Host::patched(), || {
+//!     let status = Command::new("tallyvm").args(["run", "--", "true"]).status();
+//!     assert!(status.unwrap().success());
+//! });
+//! ```
+
+mod harness;
+
+pub use harness::{Host, Image, in_lab, on_host};
