@@ -18,6 +18,8 @@ use crate::tool::progress;
 const GRACE: Duration = Duration::from_secs(24 * 60 * 60);
 /// How many entries of a kind stay, however old.
 const KEEP: usize = 8;
+const KEY_DIGITS: usize = 20;
+const SCRATCH_PREFIX: &str = "lab-scratch.";
 
 /// A hash of everything that an entry is made from.
 #[derive(Debug, Clone, Default)]
@@ -39,7 +41,7 @@ impl Key {
     }
 
     fn name(&self) -> String {
-        format!("{:.20x}", self.0.clone().finalize())
+        format!("{:.KEY_DIGITS$x}", self.0.clone().finalize())
     }
 }
 
@@ -96,13 +98,15 @@ impl Cache {
         Ok(file)
     }
 
-    /// A temporary directory among the entries of `kind`. Making one clears out stale entries.
+    /// A temporary directory among the entries of `kind`. Making one clears out what is stale.
     pub(crate) fn scratch(&self, kind: &str) -> Result<TempDir> {
-        let directory = self.directory(kind)?;
-        prune(&directory)?;
-        Ok(tempfile::Builder::new()
-            .prefix("tmp.")
-            .tempdir_in(directory)?)
+        for directory in fs::read_dir(&self.root)?.flatten() {
+            prune(&directory.path());
+        }
+        Ok(TempDir::with_prefix_in(
+            SCRATCH_PREFIX,
+            self.directory(kind)?,
+        )?)
     }
 
     /// The directory that holds all of `kind`.
@@ -114,28 +118,45 @@ impl Cache {
     }
 }
 
-/// Removes what has lain unused for [`GRACE`], but for the [`KEEP`] entries last used.
-fn prune(directory: &Path) -> Result<()> {
-    let last_used = |path: PathBuf| Some((path.metadata().ok()?.modified().ok()?, path));
-    let mut found: Vec<_> = fs::read_dir(directory)?
-        .filter_map(|entry| last_used(entry.ok()?.path()))
+/// Removes what has lain unused for [`GRACE`], but for the [`KEEP`] entries last used, and anything
+/// that the cache did not name. Errors are ignored, for other processes do the same meanwhile.
+fn prune(directory: &Path) {
+    let is_key = |name: &str| {
+        name.len() == KEY_DIGITS && name.bytes().all(|digit| digit.is_ascii_hexdigit())
+    };
+    let last_used = |found: fs::DirEntry| {
+        Some((
+            found.metadata().ok()?.modified().ok()?,
+            found.file_name().into_string().ok()?,
+        ))
+    };
+    let mut found: Vec<_> = fs::read_dir(directory)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(last_used)
         .collect();
     found.sort_by_key(|(used, _)| Reverse(*used));
     let mut entries = 0;
-    for (used, path) in found {
-        let is_entry = path.extension().is_none();
-        entries += usize::from(is_entry);
-        let is_stale = used.elapsed().is_ok_and(|age| age > GRACE);
-        let is_held = || File::open(&path).is_ok_and(|file| file.try_lock().is_err());
-        if is_stale && (!is_entry || entries > KEEP) && !is_held() {
-            // Moved away first, so that nobody finds half an entry. Another process may win the race.
-            let bin = tempfile::Builder::new()
-                .prefix("tmp.")
-                .tempdir_in(directory)?;
-            let _ = fs::rename(&path, bin.path().join("stale"));
+    for (used, name) in found {
+        let path = directory.join(&name);
+        let is_spare = match name.strip_suffix(".lock") {
+            Some(key) => is_key(key),
+            None if is_key(&name) => {
+                entries += 1;
+                entries > KEEP
+            }
+            None => name.starts_with(SCRATCH_PREFIX),
+        };
+        if is_spare
+            && used.elapsed().is_ok_and(|age| age > GRACE)
+            && File::open(&path).is_ok_and(|file| file.try_lock().is_ok())
+            && let Ok(bin) = TempDir::with_prefix_in(SCRATCH_PREFIX, directory)
+        {
+            // Moved away first, so that nobody finds half an entry.
+            let _ = fs::rename(&path, bin.path().join(name));
         }
     }
-    Ok(())
 }
 
 #[cfg(test)]
@@ -217,7 +238,7 @@ mod tests {
     }
 
     #[test]
-    fn pruning_spares_the_recent_the_last_used_and_the_locked() {
+    fn pruning_spares_the_recent_the_last_used_the_locked_and_the_foreign() {
         let (_root, cache) = empty_cache();
         let make = |number: usize| {
             cache
@@ -228,21 +249,23 @@ mod tests {
         assert!(entries.iter().all(|entry| entry.exists()));
 
         let abandoned = cache.scratch("kind").unwrap().keep();
+        let foreign = abandoned.with_file_name("notes.txt");
+        fs::write(&foreign, "someone's own").unwrap();
         let _held = cache.lock("kind", &key("0")).unwrap();
         let [held, idle] = [0, 1].map(|number| entries[number].with_extension("lock"));
-        for (days, path) in (2..).zip(entries.iter().chain([&abandoned, &held, &idle])) {
+        for (days, path) in (2..).zip(entries.iter().chain([&abandoned, &held, &idle, &foreign])) {
             age(path, days);
         }
         make(KEEP + 2);
-        cache.scratch("kind").unwrap();
+        cache.scratch("another kind").unwrap();
 
         let gone: Vec<_> = (0..entries.len())
             .filter(|&number| !entries[number].exists())
             .collect();
         assert_eq!(gone, [KEEP - 1, KEEP, KEEP + 1]);
         assert_eq!(
-            [abandoned, held, idle].map(|path| path.exists()),
-            [false, true, false]
+            [abandoned, held, idle, foreign].map(|path| path.exists()),
+            [false, true, false, true]
         );
     }
 }

@@ -129,9 +129,9 @@ pub fn upstream_archive(cache: &Cache, package: &str, version: &str, to: &Path) 
     Ok(fs::rename(archive, to)?)
 }
 
-/// Saves as `to` the one file in `directory` of the last package whose name matches the regular
-/// expression `pattern`.
-pub fn packaged_file(cache: &Cache, pattern: &str, directory: &str, to: &Path) -> Result<()> {
+/// Saves as `to` the file whose name matches `glob`, from the newest package whose name matches the
+/// regular expression `pattern`.
+pub fn packaged_file(cache: &Cache, pattern: &str, glob: &str, to: &Path) -> Result<()> {
     let apt = Apt::update(cache, "deb", BINARY_SUITE)?;
     let found = apt
         .command("apt-cache")
@@ -146,9 +146,13 @@ pub fn packaged_file(cache: &Cache, pattern: &str, directory: &str, to: &Path) -
         .arg(apt.download(["download", package], package)?)
         .arg(&unpacked)
         .run()?;
-    let file = fs::read_dir(unpacked.join(directory))
-        .ok()
-        .and_then(|mut files| files.next());
-    let file = file.with_context(|| format!("{package} has nothing in /{directory}"))??;
-    Ok(fs::rename(file.path(), to)?)
+    let found = Command::new("find")
+        .arg(unpacked)
+        .args(["-type", "f", "-name", glob])
+        .run()?;
+    let file = found.lines().next();
+    Ok(fs::rename(
+        file.with_context(|| format!("{package} has no {glob}"))?,
+        to,
+    )?)
 }

@@ -8,7 +8,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use crate::series::{Series, if_present};
+use crate::series::Series;
 use crate::sources::link_tree;
 use crate::tool::{self, Tool, step};
 use crate::{Lab, checkout, packages};
@@ -153,12 +153,25 @@ pub struct BuildTree<'a> {
 impl BuildTree<'_> {
     /// Brings the source to `series` and the configuration to `config`.
     pub fn prepare(&self, series: &Series, config: &str) -> Result<()> {
+        fs::create_dir_all(&self.objects)?;
         if self.unfinished_marker().exists() {
-            // A killed compiler leaves half a file that looks up to date.
-            if_present(fs::remove_dir_all(&self.objects))?;
+            // A killed compiler leaves half a file that looks up to date. Only the stamps in
+            // include/config stay, since they are all that tells of a changed option.
+            let mut find = Command::new("find");
+            find.arg(&self.objects)
+                .arg("-newer")
+                .arg(self.unfinished_marker());
+            find.args([
+                "-type",
+                "f",
+                "-not",
+                "-path",
+                "*/include/config/*",
+                "-delete",
+            ])
+            .run()?;
         }
         series.check_out(&self.pristine, &self.source)?;
-        fs::create_dir_all(&self.objects)?;
         fs::write(self.objects.join("wanted.config"), config)?;
         self.make(["KCONFIG_ALLCONFIG=wanted.config", "allnoconfig"])?;
         let lost = lost_options(config, &fs::read_to_string(self.objects.join(".config"))?);

@@ -1,6 +1,6 @@
 //! `cargo lab`.
 
-use std::io;
+use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -49,7 +49,14 @@ fn main() -> ExitCode {
 
 fn act(lab: &Lab, action: Action) -> Result<u8> {
     match action {
-        Action::Run(run) => Ok(lab.run(&run, &mut io::stdout(), &mut io::stderr())?.code),
+        Action::Run(run) => {
+            let outcome = lab.run(&run, &mut io::stdout(), &mut io::stderr())?;
+            // A pipe or file gets the command's own bytes and no others.
+            if let Some(logs) = outcome.logs.filter(|_| io::stderr().is_terminal()) {
+                eprintln!("lab: the logs are in {}", logs.display());
+            }
+            Ok(outcome.code)
+        }
         Action::CheckSeries { style_only } => lab.check_series(style_only).map(|()| 0),
         Action::Build => lab.build_all().map(|()| 0),
     }

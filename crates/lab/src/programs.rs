@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use serde_json::Value;
 
 use crate::tool::{self, Tool, step};
 use crate::{Lab, Variant, checkout, packages};
@@ -68,11 +69,12 @@ impl Lab {
     /// The programs that every simulated host has.
     pub fn programs(&self) -> Result<Programs> {
         packages::require(&self.cache, packages::RUN)?;
+        let [init, tallyvm] = release_build(["tallyvm-lab-init", "tallyvm"])?;
         Ok(Programs {
-            init: release_build("tallyvm-lab-init")?,
+            init,
             busybox: which::which("busybox")?,
             perf: self.perf()?,
-            tallyvm: release_build("tallyvm")?,
+            tallyvm,
         })
     }
 
@@ -101,28 +103,24 @@ impl Lab {
     }
 }
 
-/// Has cargo build the program of one of the workspace's packages.
-fn release_build(package: &str) -> Result<PathBuf> {
+/// Has cargo build the programs of these packages, each named as its package is.
+fn release_build(packages: [&str; 2]) -> Result<[PathBuf; 2]> {
     let mut cargo = Command::new(env!("CARGO"));
+    cargo.current_dir(checkout());
     cargo.args([
         "build",
         "--release",
         "--message-format=json-render-diagnostics",
     ]);
-    cargo
-        .args(["--package", package, "--bin", package])
-        .current_dir(checkout());
-    let messages = step(&format!("building {package}"), || cargo.run())?;
-    let executable = |line| {
-        Some(
-            serde_json::from_str::<serde_json::Value>(line).ok()?["executable"]
-                .as_str()?
-                .into(),
-        )
-    };
-    messages
-        .lines()
-        .rev()
-        .find_map(executable)
-        .with_context(|| format!("cargo built no {package}"))
+    cargo.args(
+        packages
+            .iter()
+            .flat_map(|name| ["--package", name, "--bin", name]),
+    );
+    let messages = step("building tallyvm", || cargo.run())?;
+
+    let parsed = messages.lines().flat_map(serde_json::from_str::<Value>);
+    let mut built = parsed.filter_map(|message| message["executable"].as_str().map(PathBuf::from));
+    let program = built.next().context("cargo built no program")?;
+    Ok(packages.map(|name| program.with_file_name(name)))
 }

@@ -156,7 +156,7 @@ fn write_journal(journal: &Path, files: &BTreeSet<String>) -> Result<()> {
 }
 
 /// Turns "not found" into `None`.
-pub fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         result => result.map(Some),

@@ -47,7 +47,12 @@ impl Lab {
     pub(crate) fn linux_archive(&self) -> Result<Archive> {
         let download = || {
             self.download("the source of Linux 7.3", |to| {
-                debian::packaged_file(&self.cache, r"^linux-source-7\.3$", "usr/src", to)
+                debian::packaged_file(
+                    &self.cache,
+                    r"^linux-source-7\.3$",
+                    "linux-source-*.tar.*",
+                    to,
+                )
             })
             .context(
                 "no Linux source; name an archive from kernel.org in TALLYVM_LAB_LINUX_ARCHIVE",
@@ -80,7 +85,7 @@ impl Lab {
     pub fn debian_kernel(&self) -> Result<PathBuf> {
         let package = r"^linux-binary-unsigned-7\.3.*-cloud-amd64$";
         self.download("Debian's Linux 7.3 image", |to| {
-            debian::packaged_file(&self.cache, package, "boot", to)
+            debian::packaged_file(&self.cache, package, "vmlinuz*", to)
         })
     }
 

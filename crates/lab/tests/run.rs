@@ -4,6 +4,7 @@ use std::fs;
 use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::process::{Command, Output, Stdio};
+use std::sync::Once;
 use std::thread;
 use std::time::Duration;
 
@@ -35,7 +36,8 @@ fn finish(options: &[&str], script: &str) -> (i32, String) {
 
 /// Builds first, for the progress to show.
 fn output_of(command: &mut Command) -> Output {
-    Lab::from_env().unwrap().build_all().unwrap();
+    static BUILT: Once = Once::new();
+    BUILT.call_once(|| Lab::from_env().unwrap().build_all().unwrap());
     command.output().unwrap()
 }
 

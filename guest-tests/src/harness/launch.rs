@@ -14,9 +14,8 @@ use tallyvm_lab::{Lab, Run, Variant};
 use super::{ERRAND, Errand, Host, REPORT};
 
 /// Runs `test` again up to its call of `on_host` after the `earlier` ones, and returns that call's value.
-pub fn run_again(test: &str, host: Host, earlier: Vec<Value>) -> Result<Value> {
+pub fn run_again(test: &str, host: Host, in_lab: bool, earlier: Vec<Value>) -> Result<Value> {
     let lab = Lab::from_env()?;
-    let in_lab = !host.is_this_machine();
     let Host {
         mut run, images, ..
     } = host;
@@ -124,4 +123,37 @@ fn package_programs() -> impl Iterator<Item = (String, PathBuf)> {
 fn show(stdout: &[u8], stderr: &[u8]) {
     print!("{}", String::from_utf8_lossy(stdout));
     eprint!("{}", String::from_utf8_lossy(stderr));
+}
+
+#[cfg(test)]
+mod tests {
+    use std::thread;
+
+    use super::*;
+    use crate::{Image, in_lab, on_host};
+
+    /// Takes the path of a fit host on any machine, with a closure that needs no KVM.
+    #[test]
+    fn test_runs_again_on_this_machine() {
+        let host = Host::patched().image(Image::Debian);
+        if Errand::received().is_some() {
+            on_host(host, || {
+                assert!(!in_lab());
+                assert_eq!(fs::read_dir(".").unwrap().count(), 0);
+                assert!(Path::new(&env::var("TALLYVM_KERNEL").unwrap()).exists());
+                assert_eq!(
+                    &fs::read(Image::Debian.path()).unwrap()[0x202..0x206],
+                    b"HdrS"
+                );
+                Command::new("tallyvm")
+                    .arg("--version")
+                    .status()
+                    .unwrap()
+                    .success()
+            });
+        } else {
+            let value = run_again(thread::current().name().unwrap(), host, false, Vec::new());
+            assert_eq!(value.unwrap(), true);
+        }
+    }
 }

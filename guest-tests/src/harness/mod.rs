@@ -64,7 +64,8 @@ pub fn on_host<T: Serialize + DeserializeOwned>(host: Host, body: impl FnOnce() 
             let test = test
                 .name()
                 .expect("on_host is called on the test's own thread");
-            match launch::run_again(test, host, earlier) {
+            let in_lab = !host.is_this_machine();
+            match launch::run_again(test, host, in_lab, earlier) {
                 Ok(value) => value,
                 Err(error) => panic!("{error:#}"),
             }
