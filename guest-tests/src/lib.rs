@@ -11,5 +11,6 @@
 //! ```
 
 mod harness;
+pub mod pmu;
 
 pub use harness::{Host, Image, in_lab, on_host};

@@ -1,0 +1,78 @@
+//! What a PMI and an ordinary exit cost, by the simulator's meter.
+
+use std::arch::x86_64::__cpuid;
+use std::fs;
+use std::hint::black_box;
+
+use serde::{Deserialize, Serialize};
+
+use super::event::Event;
+use super::meter::Reading;
+use super::workload::known_loop;
+
+/// The branches of the thesis' program A.1.
+pub const BRANCHES: u64 = 100_000;
+/// Its branches for each PMI.
+pub const PERIOD: u64 = 100;
+/// The CPUID instructions in [`Costs::exits`].
+pub const EXITS: u64 = 1000;
+
+/// Meter readings from one system, bare metal or guest.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Costs {
+    /// Program A.1 with a period that it never reaches.
+    pub counting: Reading,
+    /// Program A.1 with a PMI every [`PERIOD`] branches.
+    pub sampling: Reading,
+    /// How often the system's own NMI handler ran during `sampling`.
+    pub nmis_handled: u64,
+    /// How often that handler found an overflow.
+    pub pmis_handled: u64,
+    /// [`EXITS`] CPUID instructions, with no counter running.
+    pub exits: Reading,
+}
+
+impl Costs {
+    /// Measures the system that this runs on. It must have the physical CPU to itself.
+    pub fn measure() -> Self {
+        // perf would throttle at this rate. The order matters: the second setting locks the first.
+        fs::write("/proc/sys/kernel/perf_event_max_sample_rate", "100000000").unwrap();
+        fs::write("/proc/sys/kernel/perf_cpu_time_max_percent", "0").unwrap();
+
+        // The first run pays for page faults, in the guest and in the host.
+        program_a1(PERIOD);
+        let counting = program_a1(2 * BRANCHES);
+        let (nmis, pmis) = (interrupts("NMI:"), interrupts("PMI:"));
+        let sampling = program_a1(PERIOD);
+        Self {
+            counting,
+            sampling,
+            nmis_handled: interrupts("NMI:") - nmis,
+            pmis_handled: interrupts("PMI:") - pmis,
+            exits: Reading::of(|| (0..EXITS).for_each(|_| _ = black_box(__cpuid(0)))),
+        }
+    }
+
+    /// What one PMI adds to a count of the meter.
+    pub fn per_pmi(&self, count: impl Fn(&Reading) -> u64) -> f64 {
+        (count(&self.sampling) as f64 - count(&self.counting) as f64) / self.sampling.pmis as f64
+    }
+
+    /// What one CPUID exit adds to a count of the meter.
+    pub fn per_exit(&self, count: impl Fn(&Reading) -> u64) -> f64 {
+        count(&self.exits) as f64 / EXITS as f64
+    }
+}
+
+fn program_a1(period: u64) -> Reading {
+    let event = Event::user_branches(period);
+    Reading::of(|| _ = event.count(&mut || known_loop(BRANCHES)))
+}
+
+/// One row of `/proc/interrupts`, summed over the CPUs.
+fn interrupts(row: &str) -> u64 {
+    let table = fs::read_to_string("/proc/interrupts").unwrap();
+    let counts = table.lines().find_map(|line| line.trim().strip_prefix(row));
+    let counts = counts.unwrap().split_whitespace();
+    counts.map_while(|count| count.parse::<u64>().ok()).sum()
+}

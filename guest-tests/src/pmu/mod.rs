@@ -1,0 +1,20 @@
+//! What tests and guest programs use to drive a PMU and to watch it.
+
+pub mod cost;
+pub mod event;
+pub mod meter;
+pub mod msr;
+pub mod workload;
+
+/// Moves a thread to `cpu` and keeps it there. Thread 0 is the caller.
+pub fn pin_thread(thread: libc::pid_t, cpu: usize) {
+    // SAFETY: all zeroes are the empty set, `CPU_SET` checks its bounds, and the kernel reads
+    // only the size given.
+    let result = unsafe {
+        let mut set: libc::cpu_set_t = std::mem::zeroed();
+        libc::CPU_SET(cpu, &mut set);
+        libc::sched_setaffinity(thread, size_of_val(&set), &set)
+    };
+    let error = std::io::Error::last_os_error();
+    assert_eq!(result, 0, "cannot pin a thread to CPU {cpu}: {error}");
+}
