@@ -23,6 +23,7 @@ mod packages;
 mod programs;
 mod pvh;
 mod run;
+mod selftests;
 mod series;
 mod session;
 mod simulator;
@@ -39,6 +40,7 @@ pub use crate::host::{Cpu, HostKind};
 pub use crate::kernel::{Kernel, Variant};
 pub use crate::programs::Programs;
 pub use crate::run::Run;
+pub use crate::selftests::Sweep;
 pub use crate::session::{DeadlinePassed, Outcome};
 
 /// Where the lab keeps its builds and finds its sources.
@@ -105,6 +107,7 @@ impl Lab {
         )?;
         self.bochs()?;
         self.programs()?;
+        self.selftests()?;
         for host in HostKind::value_variants() {
             self.kernel(host.kernel())?;
         }

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
-use tallyvm_lab::{DeadlinePassed, Lab, Run, Settings};
+use tallyvm_lab::{DeadlinePassed, HostKind, Lab, Run, Settings, Sweep};
 
 const TIMED_OUT: u8 = 124;
 const LAB_FAILED: u8 = 125;
@@ -31,6 +31,13 @@ enum Action {
         /// Only run checkpatch.pl
         #[arg(long)]
         style_only: bool,
+    },
+    /// Run the whole of Linux's KVM selftests for the PMU
+    Selftests {
+        /// A host to run them on; switchable has passthrough forced on
+        #[arg(long = "host", value_enum, value_name = "HOST")]
+        #[arg(default_values = ["emulated", "mediated", "patched", "switchable"])]
+        hosts: Vec<HostKind>,
     },
 }
 
@@ -58,6 +65,12 @@ fn act(lab: &Lab, action: Action) -> Result<u8> {
             Ok(outcome.code)
         }
         Action::CheckSeries { style_only } => lab.check_series(style_only).map(|()| 0),
+        Action::Selftests { hosts } => {
+            for host in hosts {
+                lab.run_selftests(host, Sweep::Whole, &mut io::stdout())?;
+            }
+            Ok(0)
+        }
         Action::Build => lab.build_all().map(|()| 0),
     }
 }

@@ -1,0 +1,141 @@
+//! Linux's KVM selftests for the PMU, which the model and the kernel series answer to.
+
+use std::fs;
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Result, bail};
+
+use crate::tool::{self, Tool, step};
+use crate::{HostKind, Lab, Run, Variant, packages};
+
+const SELFTESTS: [&str; 3] = [
+    "vmx_pmu_caps_test",
+    "pmu_event_filter_test",
+    "pmu_counters_test",
+];
+
+/// How much of `pmu_counters_test` to run. The other selftests always run whole.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Sweep {
+    /// Guest PMU versions 0 to 2, which are those that KVM implements.
+    Slice,
+    /// Versions 0 to 5.
+    Whole,
+}
+
+impl Sweep {
+    fn script(self) -> String {
+        let [caps, filter, counters] = SELFTESTS;
+        let sweep = match self {
+            Self::Whole => format!("./{counters}"),
+            // The test takes no options. It announces each version, and ends at its first failure.
+            Self::Slice => format!(
+                "mkfifo progress; ./{counters} >progress &
+                awk '/PMU version 3/ {{ done = 1; exit }} {{ print }} END {{ exit !done }}' progress
+                kill $!"
+            ),
+        };
+        format!("set -e; ./{caps}; ./{filter}; {sweep}")
+    }
+}
+
+impl Lab {
+    /// Runs the selftests on one boot of `host`, and writes what they print to `output`.
+    ///
+    /// It is an error if one of them fails, or says that it skipped anything.
+    pub fn run_selftests(
+        &self,
+        host: HostKind,
+        sweep: Sweep,
+        output: &mut dyn Write,
+    ) -> Result<()> {
+        let mut run = Run::new(["sh", "-c", &sweep.script()]);
+        run.host = host;
+        run.files = self.selftests()?.into();
+        // Without this the tests silently leave out their cases for KVM's instruction emulator.
+        run.host_args = "kvm.force_emulation_prefix=1".to_owned();
+        if host == HostKind::Switchable {
+            // The tests know nothing of our mode, so they do not opt in.
+            run.host_args += " kvm.force_pmu_passthrough=1";
+        }
+
+        let name = format!("{host:?}").to_lowercase();
+        let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+        let outcome = step(&format!("running the selftests on the {name} host"), || {
+            self.run(&run, &mut stdout, &mut stderr)
+        });
+        let said = String::from_utf8_lossy(&[stdout, stderr].concat()).into_owned();
+        output.write_all(said.as_bytes())?;
+        let outcome = outcome?;
+        if let Some(logs) = outcome.logs {
+            let (code, logs) = (outcome.code, logs.display());
+            bail!("a selftest exited with {code} on the {name} host; logs are in {logs}");
+        }
+        if let Some(line) = said.lines().find(|line| reports_a_skip(line)) {
+            bail!("a selftest skipped a case on the {name} host: {line}");
+        }
+        Ok(())
+    }
+
+    /// The selftests as static programs, from the unpatched source.
+    pub(crate) fn selftests(&self) -> Result<[PathBuf; 3]> {
+        let key = self.linux_archive()?.key.with_all(SELFTESTS);
+        let entry = self.cache.entry("selftests", &key, |entry| {
+            packages::require(&self.cache, packages::BUILD)?;
+            let source = self.linux_source(Variant::Stock)?;
+            let scratch = self.cache.scratch("selftests")?;
+            let objects = scratch.path();
+            let built = |name| objects.join("x86").join(name);
+            let make = || -> Result<Command> {
+                let mut make = tool::make(&self.cache)?;
+                make.current_dir(&source);
+                Ok(make)
+            };
+            step("building the KVM selftests", || {
+                make()?.env("KBUILD_OUTPUT", objects).arg("headers").run()?;
+                make()?
+                    .arg("--directory=tools/testing/selftests/kvm")
+                    .arg(format!("OUTPUT={}", objects.display()))
+                    .arg(format!(
+                        "KHDR_INCLUDES=-isystem {}/usr/include",
+                        objects.display()
+                    ))
+                    .arg("USERLDFLAGS=-static -s")
+                    .args(SELFTESTS.map(built))
+                    .run()
+            })?;
+            for name in SELFTESTS {
+                fs::rename(built(name), entry.join(name))?;
+            }
+            Ok(())
+        })?;
+        Ok(SELFTESTS.map(|name| entry.join(name)))
+    }
+}
+
+fn reports_a_skip(line: &str) -> bool {
+    line.replace("skip:0 ", "").to_lowercase().contains("skip")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_way_of_reporting_a_skip_is_noticed() {
+        for line in [
+            "1..0 # SKIP - Requirement not met: kvm_is_pmu_enabled()",
+            "ok 5 vmx_pmu_caps.lbr_perf_capabilities # SKIP",
+            "No PMU, skipping test",
+            "# Totals: pass:5 fail:0 xfail:0 xpass:0 skip:1 error:0",
+        ] {
+            assert!(reports_a_skip(line), "{line}");
+        }
+        assert!(!reports_a_skip(
+            "# Totals: pass:6 fail:0 xfail:0 xpass:0 skip:0 error:0"
+        ));
+    }
+}
