@@ -8,7 +8,7 @@ use std::sync::Once;
 use std::thread;
 use std::time::Duration;
 
-use tallyvm_lab::Lab;
+use tallyvm_lab::{HostKind, Lab, Run, Variant};
 
 /// The kernel has no real fault on demand, so this forges its report.
 const COMPLAIN: &str = "echo 'WARNING: on purpose' > /dev/kmsg";
@@ -34,10 +34,17 @@ fn finish(options: &[&str], script: &str) -> (i32, String) {
     )
 }
 
-/// Builds first, for the progress to show.
+/// The first call boots a host in the open, so that the progress of any builds shows.
 fn output_of(command: &mut Command) -> Output {
     static BUILT: Once = Once::new();
-    BUILT.call_once(|| Lab::from_env().unwrap().build_all().unwrap());
+    BUILT.call_once(|| {
+        assert!(
+            lab_run(Path::new("/"), &[], "true")
+                .status()
+                .unwrap()
+                .success()
+        )
+    });
     command.output().unwrap()
 }
 
@@ -74,6 +81,7 @@ fn bytes_arguments_files_and_the_exit_code_come_through() {
 
 #[test]
 fn host_is_as_asked_for() {
+    Lab::from_env().unwrap().kernel(Variant::Modules).unwrap();
     let options = [
         "--host",
         "modules",
@@ -99,6 +107,18 @@ fn host_is_as_asked_for() {
 #[test]
 fn killed_command_gives_128_plus_its_signal() {
     assert_eq!(finish(&[], "kill -TERM $$").0, 143);
+}
+
+#[test]
+fn unknown_command_gives_127() {
+    let mut run = Run::new(["absent"]);
+    run.host = HostKind::Mediated;
+    let mut stderr = Vec::new();
+    let outcome = Lab::from_env()
+        .unwrap()
+        .run(&run, &mut Vec::new(), &mut stderr);
+    assert_eq!(outcome.unwrap().code, 127);
+    assert!(stderr.starts_with(b"lab: cannot run absent"));
 }
 
 #[test]
@@ -200,4 +220,15 @@ fn what_cannot_work_is_refused_before_any_build() {
             "{options:?}: {stderr}"
         );
     }
+}
+
+#[test]
+fn without_apt_a_missing_package_is_named() {
+    let mut command = lab_run(Path::new("/"), &["--host", "amd"], "true");
+    let output = command.env("PATH", "/nonexistent").output().unwrap();
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    assert!(
+        stderr.contains("equivalent of Debian's qemu-system-x86"),
+        "{stderr}"
+    );
 }
