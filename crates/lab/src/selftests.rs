@@ -38,7 +38,7 @@ impl Sweep {
                 kill $!"
             ),
         };
-        format!("set -e; ./{caps}; ./{filter}; {sweep}")
+        format!("./{caps}; ./{filter}; {sweep}")
     }
 }
 
@@ -52,15 +52,18 @@ impl Lab {
         sweep: Sweep,
         output: &mut dyn Write,
     ) -> Result<()> {
-        let mut run = Run::new(["sh", "-c", &sweep.script()]);
-        run.host = host;
-        run.files = self.selftests()?.into();
         // Without this the tests silently leave out their cases for KVM's instruction emulator.
-        run.host_args = "kvm.force_emulation_prefix=1".to_owned();
+        let mut switches = vec!["force_emulation_prefix"];
         if host == HostKind::Switchable {
             // The tests know nothing of our mode, so they do not opt in.
-            run.host_args += " kvm.force_pmu_passthrough=1";
+            switches.push("force_pmu_passthrough");
         }
+        // Unlike a boot argument, this fails if the kernel has no such switch.
+        let turn_on = |switch| format!("echo 1 >/sys/module/kvm/parameters/{switch}; ");
+        let script = String::from_iter(switches.into_iter().map(turn_on)) + &sweep.script();
+        let mut run = Run::new(["sh", "-e", "-c", &script]);
+        run.host = host;
+        run.files = self.selftests()?.into();
 
         let name = format!("{host:?}").to_lowercase();
         let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
