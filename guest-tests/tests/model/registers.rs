@@ -1,0 +1,164 @@
+//! What the registers hold, and what they refuse.
+
+use std::arch::x86_64::__cpuid;
+use std::fs;
+
+use tallyvm_guest_tests::on_host;
+use tallyvm_guest_tests::pmu::meter::rdpmc;
+use tallyvm_guest_tests::pmu::msr::*;
+
+use crate::{ALL_COUNTERS, MAX_COUNT, METER, Pmu, RDPMC_FIXED, bare_metal};
+
+const PERF_CAPABILITIES: u32 = 0x345;
+const GLOBAL_STATUS_SET: u32 = 0x391;
+const GLOBAL_INUSE: u32 = 0x392;
+
+/// LBR_Frz, CTR_Frz, Ovf_Uncore and OvfBuf.
+const STATUS_FLAGS: u64 = 0b110_1100 << 56;
+
+#[test]
+fn registers_follow_the_sdm() {
+    on_host(bare_metal(), || {
+        let pmu = Pmu::take();
+        only_what_is_modelled_is_advertised(&pmu);
+        legacy_writes_are_sign_extended(&pmu);
+        rdpmc_reads_every_counter_at_full_width(&pmu);
+        rdpmc_faults();
+        absent_and_read_only_registers_fault(&pmu);
+        status_is_set_and_reset_bit_by_bit(&pmu);
+        in_use_follows_the_selectors(&pmu);
+        exactly_the_reserved_bits_fault(&pmu);
+    });
+}
+
+#[test]
+fn reset_enables_the_general_counters() {
+    // Linux's PMU driver would overwrite the value.
+    let host = bare_metal().host_args("initcall_blacklist=init_hw_perf_events");
+    let value = on_host(host, || Device::open(0).unwrap().read(GLOBAL_CTRL).unwrap());
+    assert_eq!(value, 0xf);
+}
+
+fn only_what_is_modelled_is_advertised(pmu: &Pmu) {
+    let leaf = __cpuid(0xa);
+    assert_eq!((leaf.eax, leaf.ebx, leaf.edx), (0x0730_0404, 0, 0x603));
+    assert_eq!(pmu.read(PERF_CAPABILITIES), 1 << 13, "full-width writes");
+
+    let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap();
+    let has = |flag| cpuinfo.split_whitespace().any(|word| word == flag);
+    for flag in ["arch_perfmon", "pdcm", "tsc_deadline_timer", "erms"] {
+        assert!(has(flag), "{flag}");
+    }
+    for flag in ["dts", "dtes64", "ds_cpl", "pebs", "bts", "intel_pt"] {
+        assert!(!has(flag), "{flag}");
+    }
+}
+
+fn legacy_writes_are_sign_extended(pmu: &Pmu) {
+    for (written, held) in [
+        (0x7fff_ffff, 0x7fff_ffff),
+        (0x8000_0000, 0xffff_8000_0000),
+        (0xffff_ffff_0000_0001, 1),
+    ] {
+        pmu.write(PMC0, written);
+        assert_eq!((pmu.read(PMC0), pmu.read(A_PMC0)), (held, held));
+    }
+}
+
+fn rdpmc_reads_every_counter_at_full_width(pmu: &Pmu) {
+    let general = (0..4).map(|n| (A_PMC0 + n, n));
+    let fixed = (0..3).map(|n| (FIXED_CTR0 + n, RDPMC_FIXED + n));
+    let counters = general.chain(fixed);
+    let value = |msr| 0xa5a5_0000_0000 | u64::from(msr);
+    for (msr, _) in counters.clone() {
+        pmu.write(msr, value(msr));
+    }
+    for (msr, index) in counters {
+        assert_eq!((pmu.read(msr), rdpmc(index)), (value(msr), value(msr)));
+    }
+}
+
+fn rdpmc_faults() {
+    const FAST_READ: u32 = 1 << 31;
+    for absent in [4, RDPMC_FIXED + 3, FAST_READ, 1 << 29, METER + 5] {
+        assert!(faults(absent), "{absent:#x}");
+    }
+    assert!(!faults(0));
+    Pmu::allow_user_rdpmc(false);
+    assert!(faults(0), "with CR4.PCE clear");
+    assert!(!faults(METER), "the meter ignores CR4.PCE");
+}
+
+fn faults(rdpmc_index: u32) -> bool {
+    let mut status = 0;
+    // SAFETY: the child only executes RDPMC and exits, and `status` outlives the wait.
+    unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            rdpmc(rdpmc_index);
+            libc::_exit(0);
+        }
+        assert_eq!(libc::waitpid(child, &mut status, 0), child);
+    }
+    libc::WIFSIGNALED(status)
+}
+
+fn absent_and_read_only_registers_fault(pmu: &Pmu) {
+    for absent in [PMC0 + 4, A_PMC0 + 4, EVTSEL0 + 4, FIXED_CTR0 + 3] {
+        assert!(pmu.0.read(absent).is_err(), "{absent:#x}");
+        assert!(pmu.0.write(absent, 0).is_err(), "{absent:#x}");
+    }
+    for read_only in [GLOBAL_STATUS, GLOBAL_INUSE, PERF_CAPABILITIES] {
+        let value = pmu.read(read_only);
+        assert!(pmu.0.write(read_only, value).is_err(), "{read_only:#x}");
+    }
+}
+
+fn status_is_set_and_reset_bit_by_bit(pmu: &Pmu) {
+    let all = ALL_COUNTERS | STATUS_FLAGS;
+    for (msr, value, status) in [
+        (GLOBAL_STATUS_SET, 0b0101, 0b0101),
+        (GLOBAL_STATUS_SET, 1 << 33, 1 << 33 | 0b0101),
+        (GLOBAL_STATUS_RESET, 0b0011, 1 << 33 | 0b0100),
+        (GLOBAL_STATUS_SET, all, all),
+        (GLOBAL_STATUS_RESET, all, 0),
+    ] {
+        pmu.write(msr, value);
+        assert_eq!(pmu.read(GLOBAL_STATUS), status);
+    }
+}
+
+fn in_use_follows_the_selectors(pmu: &Pmu) {
+    const PMI: u64 = 1 << 63;
+    for (msr, value, in_use) in [
+        (EVTSEL0 + 1, EVENT_BRANCHES, 0b10),
+        (EVTSEL0 + 1, EVTSEL_INT, PMI),
+        (FIXED_CTR_CTRL, 0x020, 1 << 33),
+        (FIXED_CTR_CTRL, 0x800, PMI),
+    ] {
+        pmu.write(msr, value);
+        assert_eq!(pmu.read(GLOBAL_INUSE), in_use);
+        pmu.write(msr, 0);
+    }
+}
+
+fn exactly_the_reserved_bits_fault(pmu: &Pmu) {
+    const COND_CHANGED: u64 = 1 << 63;
+    for (msr, defined) in [
+        (A_PMC0 + 3, MAX_COUNT),
+        (FIXED_CTR0 + 2, MAX_COUNT),
+        (EVTSEL0 + 3, u32::MAX.into()),
+        (FIXED_CTR_CTRL, 0xfff),
+        (GLOBAL_CTRL, ALL_COUNTERS),
+        (GLOBAL_STATUS_SET, ALL_COUNTERS | STATUS_FLAGS),
+        (
+            GLOBAL_STATUS_RESET,
+            ALL_COUNTERS | STATUS_FLAGS | COND_CHANGED,
+        ),
+    ] {
+        let bits = (0..64).map(|bit| 1 << bit);
+        let accepted: u64 = bits.filter(|&bit| pmu.0.write(msr, bit).is_ok()).sum();
+        assert_eq!(accepted, defined, "{msr:#x}");
+        pmu.write(msr, 0);
+    }
+}

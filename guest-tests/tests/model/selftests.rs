@@ -1,0 +1,20 @@
+//! Linux's KVM selftests on each kind of host. `cargo lab selftests` runs their whole sweep.
+
+use tallyvm_lab::{HostKind, Lab, Sweep};
+
+fn pass_on(host: HostKind) {
+    let mut output = Vec::new();
+    let result = Lab::from_env().and_then(|lab| lab.run_selftests(host, Sweep::Slice, &mut output));
+    print!("{}", String::from_utf8_lossy(&output));
+    result.unwrap();
+}
+
+#[test]
+fn pass_on_the_emulated_vpmu() {
+    pass_on(HostKind::Emulated);
+}
+
+#[test]
+fn pass_on_the_mediated_vpmu() {
+    pass_on(HostKind::Mediated);
+}
