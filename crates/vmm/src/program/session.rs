@@ -163,7 +163,7 @@ impl Session {
         // A guest that is going down may reset its devices first, so give it a moment.
         let what = match kind {
             ErrorKind::InvalidData => "the guest's agent sent something senseless".into(),
-            ErrorKind::WouldBlock => format!("{:?} passed", self.boot_timeout),
+            ErrorKind::WouldBlock => format!("the guest used up its {:?}", self.boot_timeout),
             _ => match lifecycle.wait_timeout(Duration::from_secs(5)) {
                 Ok(Some(exit)) => exit.to_string(),
                 Ok(None) => "the guest closed the agent's connection".into(),

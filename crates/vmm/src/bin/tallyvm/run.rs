@@ -130,6 +130,7 @@ fn supervise<T: Send + 'static>(
     match result.recv_timeout(timeout) {
         Ok(result) => result.map(Some),
         Err(RecvTimeoutError::Timeout) => {
+            // Dropping the machine would wait for its vCPUs.
             std::mem::forget(Arc::clone(vm));
             vm.stop();
             // Unless it is stuck, it now removes any half-written output file.

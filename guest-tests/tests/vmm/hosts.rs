@@ -1,0 +1,92 @@
+//! What each kind of host allows, what it refuses, and what `doctor` says of it.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use serde_json::{Value, json};
+use tallyvm_guest_tests::{Host, on_host};
+
+use crate::amd;
+use crate::shell::{Ran, sh};
+
+/// Checks the backend of `--pmu` and `--pmu-passthrough`, and that the text report has `words`.
+#[track_caller]
+fn check_doctor(backends: [Option<&str>; 2], words: &str) -> Value {
+    let report: Value = serde_json::from_str(&sh("tallyvm doctor --json").output()).unwrap();
+    for (mode, backend) in ["pmu", "pmu-passthrough"].into_iter().zip(backends) {
+        let mode = &report["modes"][mode];
+        assert_eq!(mode["backend"].as_str(), backend, "{report:#}");
+        assert_eq!(mode["available"], backend.is_some());
+        assert_eq!(mode["problem"].is_null(), backend.is_some());
+    }
+    assert_eq!(report["unsupported"], json!(["pebs", "top-down", "lbr"]));
+    let text = sh("tallyvm doctor").output();
+    assert!(text.contains(words), "{text}");
+    report
+}
+
+/// With a loud console, no output shows that the guest never ran.
+#[track_caller]
+fn check_refused(flags: &str, words: &[&str]) {
+    let ran = sh(&format!(
+        "tallyvm run --cmdline 'debug earlyprintk=ttyS0' {flags}"
+    ));
+    assert_eq!(ran.says(125, words).stdout, "");
+}
+
+#[test]
+fn without_a_pmu_without_permission_and_without_kvm() {
+    on_host(amd(), || {
+        check_refused("--pmu", &["no PMU", "bare metal"]);
+        check_refused("--pmu-passthrough", &["no PMU"]);
+        check_refused("--cpus 2 --pin 999,0", &["CPU 999", "choose another"]);
+        let report = check_doctor([None, None], "PEBS");
+        assert_eq!(report["modes"]["none"]["available"], true);
+        assert_eq!(report["counters"], Value::Null);
+
+        fs::set_permissions("/dev/kvm", Permissions::from_mode(0o600)).unwrap();
+        Ran::of(Command::new("tallyvm").arg("run").uid(65534).gid(65534))
+            .says(125, &["/dev/kvm", "Permission denied", "usermod"]);
+
+        fs::remove_file("/dev/kvm").unwrap();
+        check_refused(
+            "",
+            &["/dev/kvm", "No such file", "load kvm_intel or kvm_amd"],
+        );
+        let report = check_doctor([None, None], "cannot run guests");
+        assert_eq!(report["modes"]["none"]["available"], false);
+    });
+}
+
+#[test]
+fn without_the_patch_passthrough_is_refused() {
+    on_host(Host::emulated().cpus(1), || {
+        let remedy = "kvm_intel.enable_mediated_pmu=1";
+        check_refused("--pmu-passthrough", &["tallyvm patches", remedy]);
+        let report = check_doctor([Some("emulated"), None], remedy);
+        assert!(report["counters"]["general"].as_u64() >= Some(2));
+    });
+}
+
+#[test]
+fn the_mediated_vpmu_stands_in_and_says_so() {
+    on_host(Host::mediated().cpus(1), || {
+        let ran = sh("tallyvm run --pmu-passthrough -- ls /sys/bus/event_source/devices");
+        let devices = ran.says(0, &["mediated vPMU"]).stdout;
+        assert!(devices.lines().any(|name| name == "cpu"), "{devices}");
+        check_doctor([Some("mediated"); 2], "lacks the tallyvm patches");
+    });
+}
+
+#[test]
+fn the_nmi_watchdog_is_named_and_its_remedy_works() {
+    on_host(Host::mediated().cpus(1).host_args("nmi_watchdog=1"), || {
+        let remedy = "sysctl kernel.nmi_watchdog=0";
+        check_refused("--pmu-passthrough", &["NMI watchdog", remedy]);
+        check_doctor([None, None], remedy);
+        sh(&remedy.replace("sysctl", "sysctl -w")).output();
+        check_doctor([Some("mediated"); 2], "yes (mediated)");
+    });
+}

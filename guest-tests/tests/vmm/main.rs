@@ -1,0 +1,15 @@
+//! The VMM, end to end. What needs no PMU runs on the AMD host, which is the quickest.
+
+mod boot;
+mod hosts;
+mod library;
+mod program;
+mod shell;
+mod terminal;
+
+use tallyvm_guest_tests::Host;
+
+/// With two CPUs, QEMU now and then runs stale code on one while Linux patches it on the other.
+fn amd() -> Host {
+    Host::amd().cpus(1)
+}
