@@ -3,11 +3,13 @@
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, BufReader, Read, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, symlink};
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{self, ChildStdin, Command, Stdio};
+use std::process::{self, Command, Stdio};
 use std::sync::{Mutex, PoisonError};
 use std::{env, thread};
 
@@ -65,6 +67,7 @@ struct Job {
     environment: Vec<(PathBuf, PathBuf)>,
     outputs: Vec<PathBuf>,
     merge_stderr: bool,
+    use_sockets: bool,
 }
 
 impl Job {
@@ -93,6 +96,7 @@ impl Job {
                     job.outputs.push(first);
                 }
                 Kind::MergeStderr => job.merge_stderr = true,
+                Kind::UseSockets => job.use_sockets = true,
                 Kind::Run => {
                     job.program = first;
                     return Ok(job);
@@ -102,8 +106,21 @@ impl Job {
         }
     }
 
+    /// The reading and the writing end of a new stream.
+    fn channel(&self) -> io::Result<(File, File)> {
+        let ends: [OwnedFd; 2] = if self.use_sockets {
+            let pair = UnixStream::pair().map_err(because("cannot make a socket (CONFIG_UNIX)"))?;
+            [pair.0.into(), pair.1.into()]
+        } else {
+            let (reader, writer) = io::pipe()?;
+            [reader.into(), writer.into()]
+        };
+        Ok(ends.map(File::from).into())
+    }
+
     fn run(&self, host: &Host, from_host: BufReader<File>) -> io::Result<()> {
-        let (stdout, stdout_writer) = io::pipe()?;
+        let (stdin_reader, stdin) = self.channel()?;
+        let (stdout, stdout_writer) = self.channel()?;
         let mut command = Command::new(&self.program);
         if let Some((name, arguments)) = self.arguments.split_first() {
             command.arg0(name).args(arguments);
@@ -111,7 +128,7 @@ impl Job {
         let spawned = command
             .env_clear()
             .envs(self.environment.iter().cloned())
-            .stdin(Stdio::piped())
+            .stdin(stdin_reader)
             .stderr(if self.merge_stderr {
                 stdout_writer.try_clone()?.into()
             } else {
@@ -119,16 +136,14 @@ impl Job {
             })
             .stdout(stdout_writer)
             .spawn();
-        // It holds the pipe's writing end, which would keep the reader from ever finishing.
+        // It holds the program's ends of the streams, which would then never close.
         drop(command);
         let mut child = match spawned {
             Ok(child) => child,
             Err(error) => return host.send(Kind::NotStarted, error.to_string().as_bytes()),
         };
 
-        if let Some(stdin) = child.stdin.take() {
-            thread::spawn(move || feed(from_host, stdin));
-        }
+        thread::spawn(move || feed(from_host, stdin));
         let status = thread::scope(|scope| {
             scope.spawn(|| host.stream(Kind::Stdout, stdout));
             if let Some(stderr) = child.stderr.take() {
@@ -148,7 +163,7 @@ fn make_parent(path: &Path) {
     _ = path.parent().map(fs::create_dir_all);
 }
 
-fn feed(mut from_host: impl Read, mut stdin: ChildStdin) {
+fn feed(mut from_host: impl Read, mut stdin: File) {
     while let Ok((Kind::Stdin, bytes)) = protocol::receive(&mut from_host) {
         if bytes.is_empty() || stdin.write_all(&bytes).is_err() {
             break;

@@ -41,6 +41,8 @@ kinds! {
     Output,
     /// From the host: give the program one pipe for both standard output and standard error.
     MergeStderr,
+    /// From the host: make standard input and output sockets, where they would be pipes.
+    UseSockets,
     /// From the host: run the program at this path.
     Run,
     /// From the host: bytes of standard input. No bytes mean its end.

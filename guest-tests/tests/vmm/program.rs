@@ -91,13 +91,26 @@ fn programs_bring_their_libraries() {
 }
 
 #[test]
-fn a_profile_made_in_the_guest_opens_on_the_host() {
+fn perf_does_not_mistake_its_streams_for_perf_data() {
     on_host(amd(), || {
-        let report = sh("tallyvm run --out perf.data --file /bin/busybox -- \
-                perf record -q -e page-faults -c 1 ./busybox true
-            perf report --stdio --sort comm")
-        .stdout;
-        assert!(report.contains("busybox"), "{report}");
+        let record = "perf record -q -e page-faults -c 1 ./busybox echo hello";
+        let report = "perf script -F comm | uniq";
+        let run = "tallyvm run --file /bin/busybox";
+        sh(&format!("{run} --out perf.data -- {record}")).gives(0, "hello\n", "");
+        assert_eq!(sh(report).output().trim(), "busybox");
+
+        let both = sh(&format!(
+            "{run} --file /bin/perf -- sh -c '{record}; {report}'"
+        ))
+        .output();
+        assert_eq!(
+            Vec::from_iter(both.split_whitespace()),
+            ["hello", "busybox"]
+        );
+        let counts = sh(&format!(
+            "{run} -- perf stat -o /dev/stdout -e page-faults busybox true"
+        ));
+        assert!(counts.output().contains("page-faults"));
     });
 }
 

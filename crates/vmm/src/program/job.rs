@@ -73,6 +73,21 @@ fn request(program: &Program, bundle: &Bundle, executable: &Path) -> Result<Vec<
     if program.merge_stderr {
         add(Kind::MergeStderr, &[])?;
     }
+    if may_use_perf_data(program) {
+        add(Kind::UseSockets, &[])?;
+    }
     add(Kind::Run, &[executable.as_ref()])?;
     Ok(request)
+}
+
+/// perf takes a pipe on its standard input or output to stand for `perf.data`. A socket avoids
+/// that, but cannot be opened as `/dev/stdout`, so every other program keeps its pipes.
+fn may_use_perf_data(program: &Program) -> bool {
+    let is_perf = |path: &Path| {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        name.split(['.', '_', '-']).next() == Some("perf")
+    };
+    let only_counts = program.arguments.first().is_some_and(|word| word == "stat");
+    let mut files = program.files.iter().chain(&program.outputs);
+    is_perf(program.name.as_ref()) && !only_counts || files.any(|path| is_perf(path))
 }
