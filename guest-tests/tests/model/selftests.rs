@@ -18,3 +18,13 @@ fn pass_on_the_emulated_vpmu() {
 fn pass_on_the_mediated_vpmu() {
     pass_on(HostKind::Mediated);
 }
+
+#[test]
+fn pass_on_the_patched_kernel() {
+    pass_on(HostKind::Patched);
+}
+
+#[test]
+fn pass_with_passthrough_forced_on() {
+    pass_on(HostKind::Switchable);
+}
