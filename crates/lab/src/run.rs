@@ -29,8 +29,10 @@ pub struct Run {
     /// The Intel processor
     #[arg(long, value_enum, default_value_t = Cpu::Skylake)]
     pub cpu: Cpu,
-    /// The number of CPUs, 1 to 8
+    /// The number of CPUs, 1 to 8; the AMD host defaults to 1
     #[arg(long, default_value_t = 2, value_name = "N")]
+    // With more, QEMU 7.2 now and then runs stale code while Linux patches itself.
+    #[arg(default_value_if("host", "amd", "1"))]
     pub cpus: u8,
     /// The host's memory in MiB, 256 to 2048; guests may have more if they leave it untouched
     #[arg(long = "memory", default_value_t = 1024, value_name = "MIB")]

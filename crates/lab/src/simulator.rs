@@ -64,7 +64,8 @@ impl Simulator {
                 run.cpus
             ),
             format!("memory: guest={0}, host={0}", run.memory_mib),
-            "clock: sync=none, time0=utc".to_owned(),
+            // Linux stirs the date into its random numbers, so a fixed one helps runs to repeat.
+            "clock: sync=none, time0=1767225600".to_owned(),
             "romimage: file=bios, options=fastboot".to_owned(),
             "vgaromimage: file=boot.rom".to_owned(),
             "vga: extension=none".to_owned(),

@@ -86,7 +86,7 @@ impl Host {
 
     /// An AMD host without a PMU; lab only.
     pub fn amd() -> Self {
-        Self::new(HostKind::Amd)
+        Self::new(HostKind::Amd).cpus(1)
     }
 
     /// Keeps the test off real hardware: it could upset a host, or it reads the meter.
