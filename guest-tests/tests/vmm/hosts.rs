@@ -90,3 +90,11 @@ fn the_nmi_watchdog_is_named_and_its_remedy_works() {
         check_doctor([Some("mediated"); 2], "yes (mediated)");
     });
 }
+
+#[test]
+fn the_patched_kernel_offers_every_mode_without_a_notice() {
+    on_host(Host::patched().cpus(1), || {
+        sh("tallyvm run --pmu-passthrough -- true").gives(0, "", "");
+        check_doctor([Some("mediated"), Some("passthrough")], "yes (passthrough)");
+    });
+}
