@@ -33,12 +33,9 @@ pub struct Costs {
 }
 
 impl Costs {
-    /// Measures the system that this runs on. It must have the physical CPU to itself.
+    /// Measures the system that this runs on. It must have the physical CPU to itself, and
+    /// perf's throttling off.
     pub fn measure() -> Self {
-        // perf would throttle at this rate. The order matters: the second setting locks the first.
-        fs::write("/proc/sys/kernel/perf_event_max_sample_rate", "100000000").unwrap();
-        fs::write("/proc/sys/kernel/perf_cpu_time_max_percent", "0").unwrap();
-
         // The first run pays for page faults, in the guest and in the host.
         program_a1(PERIOD);
         let counting = program_a1(2 * BRANCHES);

@@ -1,0 +1,124 @@
+//! The inside of a [`BareVm`](crate::bare_vm::BareVm): its mailbox and ring-0 primitives.
+//!
+//! Nothing here may run on the host, where the privileged instructions would fault.
+
+use std::arch::{asm, naked_asm};
+use std::panic::Location;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
+
+use tallyvm_guest_tests::pmu::msr::GLOBAL_CTRL;
+use tallyvm_guest_tests::pmu::workload::same_count;
+
+pub const DONE_PORT: u16 = 0xf4;
+pub const XAPIC_BASE: u64 = 0xfee0_0000;
+
+/// What a guest runs.
+pub type Routine = extern "C" fn(&Mailbox);
+
+/// The memory that a guest shares with its test.
+#[repr(C)]
+pub struct Mailbox {
+    /// First, for [`nmi_entry`].
+    pub nmis: AtomicU64,
+    pub argument: AtomicU64,
+    pub counts_are_exact: AtomicBool,
+    pub stop: AtomicBool,
+    pub rounds: AtomicU64,
+    failed_at: AtomicPtr<Location<'static>>,
+    seen: AtomicU64,
+    expected: AtomicU64,
+}
+
+impl Mailbox {
+    /// In the guest: records the first mismatch, and carries on.
+    #[track_caller]
+    pub fn check(&self, seen: u64, expected: u64) {
+        if seen != expected && self.failed_at.load(SeqCst).is_null() {
+            self.seen.store(seen, SeqCst);
+            self.expected.store(expected, SeqCst);
+            let caller = std::ptr::from_ref(Location::caller());
+            self.failed_at.store(caller.cast_mut(), SeqCst);
+        }
+    }
+
+    /// In the guest: [`check`](Self::check) for a count of events.
+    #[track_caller]
+    pub fn check_count(&self, seen: u64, expected: u64) {
+        if !same_count(seen, expected, self.counts_are_exact.load(SeqCst)) {
+            self.check(seen, expected);
+        }
+    }
+
+    /// On the host: the first mismatch.
+    pub fn verdict(&self) -> Result<(), String> {
+        // SAFETY: only `check` stores here, and its static has the same address on the host.
+        let Some(place) = (unsafe { self.failed_at.load(SeqCst).as_ref() }) else {
+            return Ok(());
+        };
+        let (seen, expected) = (self.seen.load(SeqCst), self.expected.load(SeqCst));
+        Err(format!(
+            "the guest saw {seen:#x}, not {expected:#x}, at {place}"
+        ))
+    }
+}
+
+pub extern "C" fn entry(mailbox: &Mailbox, routine: Routine) {
+    routine(mailbox);
+    // SAFETY: the test ends the VM at this write.
+    unsafe { asm!("out dx, al", "ud2", in("dx") DONE_PORT, options(noreturn)) }
+}
+
+/// Counts an NMI, and leaves the rest to the interrupted routine.
+#[unsafe(naked)]
+pub extern "C" fn nmi_entry() {
+    naked_asm!("lock inc qword ptr [{}]", "iretq", const crate::bare_vm::MAILBOX)
+}
+
+pub fn rdmsr(msr: u32) -> u64 {
+    let (low, high): (u32, u32);
+    // SAFETY: RDMSR writes only the two registers named.
+    unsafe { asm!("rdmsr", in("ecx") msr, out("eax") low, out("edx") high) };
+    u64::from(high) << 32 | u64::from(low)
+}
+
+pub fn wrmsr(msr: u32, value: u64) {
+    // SAFETY: routines write only PMU and APIC registers, which touch no memory.
+    unsafe { asm!("wrmsr", in("ecx") msr, in("rax") value, in("rdx") value >> 32) };
+}
+
+/// Enables `counters` around `passes` passes of a loop with one branch and one CPUID exit, and
+/// then around `spins` passes of a loop with one branch alone.
+///
+/// A pass of the first loop has [`INSTRUCTIONS_PER_EXIT`] instructions, and of the second, two.
+/// The block is not `nostack`, so the compiler keeps nothing where an NMI's frame would land.
+pub fn count(counters: u64, passes: u64, spins: u64) {
+    // SAFETY: every register that changes is declared or restored.
+    unsafe {
+        asm!(
+            "push rbx",
+            "wrmsr",
+            "2:",
+            "xor eax, eax",
+            "cpuid",
+            "dec rsi",
+            "jnz 2b",
+            "3:",
+            "dec rdi",
+            "jnz 3b",
+            "mov ecx, {global_ctrl}",
+            "xor eax, eax",
+            "xor edx, edx",
+            "wrmsr",
+            "pop rbx",
+            global_ctrl = const GLOBAL_CTRL,
+            inout("ecx") GLOBAL_CTRL => _,
+            inout("rax") counters => _,
+            inout("rdx") counters >> 32 => _,
+            inout("rsi") passes => _,
+            inout("rdi") spins => _,
+        );
+    }
+}
+
+pub const INSTRUCTIONS_PER_EXIT: u64 = 4;

@@ -1,0 +1,134 @@
+//! A guest gets one PMI for each overflow, for as long as it unmasks its LVTPC.
+
+use std::sync::atomic::Ordering::SeqCst;
+
+use tallyvm_guest_tests::pmu::msr::*;
+
+use crate::bare_vm::{BareVm, Options};
+use crate::guest::{Mailbox, XAPIC_BASE, count, rdmsr, wrmsr};
+use crate::{Outcome, beside_the_guest};
+
+const APIC_BASE_MSR: u32 = 0x1b;
+const X2APIC_ENABLE: u64 = 1 << 10;
+const X2APIC_MSRS: u32 = 0x800;
+
+const SPURIOUS_VECTOR: u32 = 0xf0;
+const SOFTWARE_ENABLE: u32 = 0x1ff;
+const INTERRUPT_COMMAND: u32 = 0x300;
+const LVTPC: u32 = 0x340;
+const AS_NMI: u32 = 0x400;
+const MASKED: u32 = 1 << 16;
+
+const OVERFLOWS: u64 = 20;
+
+fn write_apic(register: u32, value: u32) {
+    if rdmsr(APIC_BASE_MSR) & X2APIC_ENABLE != 0 {
+        return wrmsr(X2APIC_MSRS + (register >> 4), value.into());
+    }
+    // SAFETY: the VM maps the APIC's page at its physical address.
+    unsafe { ((XAPIC_BASE + u64::from(register)) as *mut u32).write_volatile(value) }
+}
+
+/// Overflows counter 0 just before an exit, so that any skid carries the PMI into the host.
+fn nmis_from_an_overflow(mailbox: &Mailbox) -> u64 {
+    let before = mailbox.nmis.load(SeqCst);
+    wrmsr(PMC0, u64::MAX);
+    count(1, 2, 1000);
+    mailbox.check(rdmsr(GLOBAL_STATUS), 1);
+    wrmsr(GLOBAL_STATUS_RESET, 1);
+    mailbox.nmis.load(SeqCst) - before
+}
+
+fn enable_apic(mailbox: &Mailbox) {
+    let apic_mode = mailbox.argument.load(SeqCst);
+    wrmsr(APIC_BASE_MSR, rdmsr(APIC_BASE_MSR) | apic_mode);
+    write_apic(SPURIOUS_VECTOR, SOFTWARE_ENABLE);
+}
+
+extern "C" fn sample(mailbox: &Mailbox) {
+    enable_apic(mailbox);
+    wrmsr(GLOBAL_CTRL, 0);
+    wrmsr(EVTSEL0, EVENT_BRANCHES | EVTSEL_OS | EVTSEL_INT | EVTSEL_EN);
+
+    for _ in 0..OVERFLOWS {
+        write_apic(LVTPC, AS_NMI);
+        mailbox.check(nmis_from_an_overflow(mailbox), 1);
+        // That PMI has masked the LVTPC.
+        mailbox.check(nmis_from_an_overflow(mailbox), 0);
+
+        write_apic(LVTPC, AS_NMI);
+        write_apic(LVTPC, AS_NMI | MASKED);
+        mailbox.check(nmis_from_an_overflow(mailbox), 0);
+    }
+}
+
+pub fn pmis_in_xapic_mode() -> Outcome {
+    BareVm::start(Options::passthrough(0), sample).finish()
+}
+
+pub fn pmis_in_x2apic_mode() -> Outcome {
+    BareVm::start(Options::passthrough(X2APIC_ENABLE), sample).finish()
+}
+
+/// Overflows on each instruction in turn, from before an NMI's sending to after its handler.
+extern "C" fn sample_around_an_nmi(mailbox: &Mailbox) {
+    enable_apic(mailbox);
+    wrmsr(GLOBAL_CTRL, 0);
+    wrmsr(
+        EVTSEL0,
+        EVENT_INSTRUCTIONS | EVTSEL_OS | EVTSEL_INT | EVTSEL_EN,
+    );
+
+    for instructions in 1..=OVERFLOWS {
+        let before = mailbox.nmis.load(SeqCst);
+        write_apic(LVTPC, AS_NMI);
+        wrmsr(PMC0, instructions.wrapping_neg());
+        wrmsr(GLOBAL_CTRL, 1);
+        // To APIC ID 0, this vCPU's own.
+        wrmsr(X2APIC_MSRS + (INTERRUPT_COMMAND >> 4), AS_NMI.into());
+        count(1, 1, 1000);
+        mailbox.check(mailbox.nmis.load(SeqCst) - before, 2);
+    }
+}
+
+pub fn pmis_beside_other_nmis() -> Outcome {
+    BareVm::start(Options::passthrough(X2APIC_ENABLE), sample_around_an_nmi).finish()
+}
+
+extern "C" fn write_the_lvtpc(mailbox: &Mailbox) {
+    const WRITABLE: u32 = 0x1_17ff;
+    let written = |value| {
+        write_apic(LVTPC, value);
+        rdmsr(X2APIC_MSRS + (LVTPC >> 4))
+    };
+    enable_apic(mailbox);
+    mailbox.check(written(u32::MAX), WRITABLE.into());
+    write_apic(SPURIOUS_VECTOR, 0);
+    mailbox.check(written(AS_NMI), (AS_NMI | MASKED).into());
+    write_apic(SPURIOUS_VECTOR, SOFTWARE_ENABLE);
+    mailbox.check(written(AS_NMI), AS_NMI.into());
+
+    while !mailbox.stop.load(SeqCst) {
+        write_apic(LVTPC, AS_NMI);
+        mailbox.rounds.fetch_add(1, SeqCst);
+    }
+}
+
+/// KVM's general APIC write ends by rebuilding the VM's APIC map if that is stale, which sleeps.
+/// The fast path runs with interrupts off, so the host would log a BUG if it did the same.
+pub fn lvtpc_writes_while_the_apic_map_changes() -> Outcome {
+    let mut vm = BareVm::start(Options::passthrough(X2APIC_ENABLE), write_the_lvtpc);
+    vm.wait_for_a_round();
+    let sibling = vm.add_idle_vcpu();
+    let apic = sibling.get_lapic().unwrap();
+    beside_the_guest(|| {
+        // The guest gets a turn only by preempting this thread, often in the middle of a rebuild.
+        let mut turns = 0;
+        while turns < 4 {
+            let rounds = vm.mailbox().rounds.load(SeqCst);
+            sibling.set_lapic(&apic).unwrap();
+            turns += u32::from(vm.mailbox().rounds.load(SeqCst) != rounds);
+        }
+    });
+    vm.finish()
+}

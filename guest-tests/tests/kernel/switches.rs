@@ -1,0 +1,20 @@
+//! The `switchable` kernel's parameters, each of which takes one safety mechanism out.
+
+use std::fs;
+
+use crate::Scenario;
+
+pub fn set(parameter: &str, value: usize) {
+    let path = format!("/sys/module/lab_switches/parameters/{parameter}");
+    fs::write(path, value.to_string()).unwrap();
+}
+
+/// Checks that the scenario passes with `mechanism`, and fails without it.
+pub fn assert_needs(mechanism: &str, (name, scenario): Scenario) {
+    assert_eq!(scenario(), Ok(()), "{name}");
+    set(&format!("without_{mechanism}"), 1);
+    let outcome = scenario();
+    set(&format!("without_{mechanism}"), 0);
+    println!("{name} without {mechanism}: {outcome:?}");
+    assert!(outcome.is_err(), "{name} passes without {mechanism}");
+}
