@@ -2,11 +2,12 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
+use tallyvm_guest_tests::pmu::event::{self, BRANCHES, Event, Target};
 use tallyvm_guest_tests::pmu::msr::*;
 
 use crate::bare_vm::{BareVm, Options};
 use crate::guest::{Mailbox, XAPIC_BASE, count, rdmsr, wrmsr};
-use crate::{Outcome, beside_the_guest};
+use crate::{GUEST_CPU, Outcome, beside_the_guest, ensure};
 
 const APIC_BASE_MSR: u32 = 0x1b;
 const X2APIC_ENABLE: u64 = 1 << 10;
@@ -50,7 +51,7 @@ extern "C" fn sample(mailbox: &Mailbox) {
     wrmsr(GLOBAL_CTRL, 0);
     wrmsr(EVTSEL0, EVENT_BRANCHES | EVTSEL_OS | EVTSEL_INT | EVTSEL_EN);
 
-    for _ in 0..OVERFLOWS {
+    while mailbox.rounds.fetch_add(1, SeqCst) < OVERFLOWS || !mailbox.stop.load(SeqCst) {
         write_apic(LVTPC, AS_NMI);
         mailbox.check(nmis_from_an_overflow(mailbox), 1);
         // That PMI has masked the LVTPC.
@@ -68,6 +69,18 @@ pub fn pmis_in_xapic_mode() -> Outcome {
 
 pub fn pmis_in_x2apic_mode() -> Outcome {
     BareVm::start(Options::passthrough(X2APIC_ENABLE), sample).finish()
+}
+
+pub fn pmis_while_the_host_opens_events() -> Outcome {
+    let mut vm = BareVm::start(Options::passthrough(X2APIC_ENABLE), sample);
+    for _ in 0..OVERFLOWS {
+        vm.wait_for_a_round();
+        let event = Event::open(event::attributes(BRANCHES), Target::Cpu(GUEST_CPU)).unwrap();
+        event.count(&mut || vm.wait_for_a_round());
+    }
+    let counts = vm.counts();
+    vm.finish()?;
+    ensure(counts.pmu_reclaims >= OVERFLOWS, format!("{counts:?}"))
 }
 
 /// Overflows on each instruction in turn, from before an NMI's sending to after its handler.

@@ -47,6 +47,7 @@ const FOR_ANY_HOST: &[Scenario] = &[
     scenario!(interrupts::pmis_in_xapic_mode),
     scenario!(interrupts::pmis_in_x2apic_mode),
     scenario!(interrupts::pmis_beside_other_nmis),
+    scenario!(interrupts::pmis_while_the_host_opens_events),
 ];
 
 fn ensure(holds: bool, otherwise: impl Into<String>) -> Outcome {
@@ -104,6 +105,10 @@ fn scenarios_that_could_upset_a_real_host_pass() {
 fn isolation_from_neighbours_needs_the_switch() {
     on_test_cpu(Host::switchable(), || {
         assert_needs("switch", scenario!(isolation::two_vms_on_one_cpu));
+        assert_needs(
+            "switch",
+            scenario!(isolation::beside_a_vm_that_did_not_opt_in),
+        );
         assert_needs(
             "switch",
             scenario!(isolation::beside_a_process_that_uses_the_msrs),

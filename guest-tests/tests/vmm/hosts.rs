@@ -6,6 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use serde_json::{Value, json};
+use tallyvm_guest_tests::pmu::event::{self, Event, Target};
 use tallyvm_guest_tests::{Host, on_host};
 
 use crate::amd;
@@ -89,6 +90,39 @@ fn the_nmi_watchdog_is_named_and_its_remedy_works() {
         sh(&remedy.replace("sysctl", "sysctl -w")).output();
         check_doctor([Some("mediated"); 2], "yes (mediated)");
     });
+}
+
+#[test]
+fn the_nmi_watchdog_is_named_where_it_only_takes_a_counter() {
+    on_host(Host::emulated().cpus(1).host_args("nmi_watchdog=1"), || {
+        check_doctor([Some("emulated"), None], "sysctl kernel.nmi_watchdog=0");
+    });
+}
+
+#[test]
+fn a_host_event_that_counts_in_guests_is_named_and_stops_no_vm_without_a_pmu() {
+    on_host(Host::patched().cpus(1), || {
+        let mut attributes = event::attributes(event::BRANCHES);
+        attributes.set_exclude_guest(0);
+        let _event = Event::open(attributes, Target::Cpu(0)).unwrap();
+        check_refused("--pmu-passthrough", &["perf event", "exclude_guest"]);
+        check_doctor([None, None], "exclude_guest");
+
+        let devices = sh("tallyvm run -- ls /sys/bus/event_source/devices").output();
+        assert!(devices.contains("software"), "{devices}");
+        assert!(!devices.lines().any(|name| name == "cpu"), "{devices}");
+    });
+}
+
+#[test]
+fn a_pmu_that_kvm_has_switched_off_is_named() {
+    on_host(
+        Host::patched().cpus(1).host_args("kvm.enable_pmu=0"),
+        || {
+            check_refused("--pmu-passthrough", &["kvm.enable_pmu=1"]);
+            check_doctor([None, None], "kvm.enable_pmu=1");
+        },
+    );
 }
 
 #[test]
