@@ -1,9 +1,9 @@
 //! The machine that Linux finds.
 
-use tallyvm_guest_tests::{Host, Image, on_host};
+use tallyvm_guest_tests::{Image, on_host};
 
-use crate::amd;
 use crate::shell::{make_initrd, sh};
+use crate::{amd, intel};
 
 /// Boots `count` vCPUs, and checks Linux's view of each and that it has no complaint.
 fn check_topology(count: u32, cmdline: &str) {
@@ -48,7 +48,7 @@ fn check_topology(count: u32, cmdline: &str) {
 #[test]
 fn topology_on_amd() {
     on_host(amd(), || {
-        for (count, cmdline) in [(1, ""), (2, "nox2apic"), (5, "")] {
+        for (count, cmdline) in [(1, ""), (2, "nox2apic")] {
             check_topology(count, cmdline);
         }
     });
@@ -56,7 +56,7 @@ fn topology_on_amd() {
 
 #[test]
 fn topology_on_intel() {
-    on_host(Host::emulated().cpus(1), || {
+    on_host(intel(), || {
         for (count, cmdline) in [(2, "nox2apic"), (3, ""), (32, "")] {
             check_topology(count, cmdline);
         }
@@ -110,7 +110,7 @@ fn the_format_is_told_by_content_and_the_memory_asked_for_is_enough() {
 
 #[test]
 fn the_console_takes_input_and_every_way_out_ends_the_vm() {
-    on_host(amd(), || {
+    on_host(intel(), || {
         make_initrd();
         let type_in = |keys: &str, cmdline: &str| {
             sh(&format!(
@@ -135,7 +135,7 @@ fn debians_kernel_boots() {
         make_initrd();
         let run = format!("tallyvm run --kernel {}", Image::Debian.path().display());
         let keys = "busybox cat /proc/version; poweroff -f";
-        let console = sh(&format!("echo '{keys}' | {run} --cpus 2 --initrd initrd")).output();
+        let console = sh(&format!("echo '{keys}' | {run} --initrd initrd")).output();
         assert!(console.contains("debian-kernel@"), "{console}");
         // Its vsock is a module.
         sh(&format!("{run} -- true")).says(125, &["CONFIG_VIRTIO_VSOCKETS built in"]);

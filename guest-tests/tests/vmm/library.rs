@@ -7,7 +7,7 @@ use std::{env, fs, io, thread};
 use tallyvm::{Config, ConfigBuilder, Exit, Program, Vm};
 use tallyvm_guest_tests::{Host, on_host};
 
-use crate::amd;
+use crate::intel;
 
 fn config(program: Program) -> ConfigBuilder {
     Config::builder(env::var_os("TALLYVM_KERNEL").unwrap()).program(program)
@@ -31,7 +31,7 @@ fn holdings() -> (usize, usize, [String; 3]) {
 
 #[test]
 fn vms_share_a_process_and_leave_nothing_behind() {
-    on_host(amd(), || {
+    on_host(intel(), || {
         // An input that stays open and silent must not keep a thread waiting.
         let (silent, _writer) = io::pipe().unwrap();
         let (before, threads) = (holdings(), status_field("self", "Threads:"));

@@ -1,4 +1,4 @@
-//! The VMM, end to end. What needs no PMU runs on the AMD host, which is the quickest.
+//! The VMM, end to end. What needs no PMU and one vCPU runs on the AMD host, which is the quickest.
 
 mod boot;
 mod hosts;
@@ -12,4 +12,9 @@ use tallyvm_guest_tests::Host;
 /// With two CPUs, QEMU now and then runs stale code on one while Linux patches it on the other.
 fn amd() -> Host {
     Host::amd().cpus(1)
+}
+
+/// For guests with several vCPUs, under one of which the AMD host's timer has been seen to stop.
+fn intel() -> Host {
+    Host::emulated().cpus(1)
 }

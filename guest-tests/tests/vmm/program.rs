@@ -6,12 +6,12 @@ use std::process::Command;
 
 use tallyvm_guest_tests::{in_lab, on_host};
 
-use crate::amd;
 use crate::shell::{Ran, sh};
+use crate::{amd, intel};
 
 #[test]
 fn streams_and_exit_codes_are_the_programs_own() {
-    on_host(amd(), || {
+    on_host(intel(), || {
         // Every byte value, and several times the windows and buffers on the way.
         let mut random = fastrand::Rng::with_seed(1);
         let input: Vec<_> = (0..1_500_000).map(|_| random.u8(..)).collect();
