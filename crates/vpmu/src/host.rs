@@ -79,8 +79,18 @@ impl Host {
             }
             Mode::Passthrough if self.is_intel => (Backend::Mediated, Some(MEDIATED_INSTEAD)),
             Mode::Passthrough => (Backend::Mediated, Some(MEDIATED_ON_AMD)),
+            // KVM refuses the flags if the host is unfit.
+            Mode::NmiPassthrough(_) => (Backend::Passthrough, None),
         };
-        Ok(Plan { backend, notice })
+        let nmi_policy = match request.mode {
+            Mode::NmiPassthrough(policy) => Some(policy),
+            _ => None,
+        };
+        Ok(Plan {
+            backend,
+            nmi_policy,
+            notice,
+        })
     }
 }
 

@@ -38,3 +38,4 @@ pub use host::{Counters, Host};
 pub use plan::{Backend, Plan};
 pub use request::{Mode, Request};
 pub use statistics::{Counts, Statistics};
+pub use tallyvm_nmi::Policy;

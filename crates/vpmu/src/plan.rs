@@ -8,8 +8,11 @@ use kvm_bindings::{
 };
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 
-use crate::uapi::{KVM_PMU_PASSTHROUGH_ENABLE, PassthroughConfig};
-use crate::{Error, Refusal, cpuid, host};
+use crate::uapi::{
+    KVM_PMU_PASSTHROUGH_ENABLE, KVM_PMU_PASSTHROUGH_NMI, KVM_PMU_PASSTHROUGH_NMI_ON_DEMAND,
+    PassthroughConfig,
+};
+use crate::{Error, Policy, Refusal, cpuid, host};
 
 const IA32_PERF_CAPABILITIES: u32 = 0x345;
 const FULL_WIDTH_WRITES: u64 = 1 << 13;
@@ -43,6 +46,7 @@ impl fmt::Display for Backend {
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub(crate) backend: Backend,
+    pub(crate) nmi_policy: Option<Policy>,
     pub(crate) notice: Option<&'static str>,
 }
 
@@ -62,10 +66,19 @@ impl Plan {
         match self.backend {
             Backend::None => disable_pmu(vm),
             Backend::Emulated | Backend::Mediated => Ok(()),
-            Backend::Passthrough => PassthroughConfig::new(KVM_PMU_PASSTHROUGH_ENABLE)
+            Backend::Passthrough => PassthroughConfig::new(self.passthrough_flags())
                 .set(vm)
                 .map_err(Error::kvm("enable PMU passthrough")),
         }
+    }
+
+    fn passthrough_flags(&self) -> u32 {
+        let nmi_flags = match self.nmi_policy {
+            None => 0,
+            Some(Policy::OnDemand) => KVM_PMU_PASSTHROUGH_NMI | KVM_PMU_PASSTHROUGH_NMI_ON_DEMAND,
+            Some(_) => KVM_PMU_PASSTHROUGH_NMI,
+        };
+        KVM_PMU_PASSTHROUGH_ENABLE | nmi_flags
     }
 
     /// Creates a vCPU, which is when KVM claims the PMU from the host's perf. The VM needs its

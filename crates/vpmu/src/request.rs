@@ -1,5 +1,7 @@
 //! What a VM's owner asks for.
 
+use tallyvm_nmi::Policy;
+
 /// How a guest gets its performance counters.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -11,6 +13,8 @@ pub enum Mode {
     Kvm,
     /// Counter MSRs without exits, switched only when the vCPU leaves the CPU.
     Passthrough,
+    /// [`Passthrough`](Self::Passthrough), and PMIs without an exit. For trusted guests only.
+    NmiPassthrough(Policy),
 }
 
 /// The PMU that a VM should have. The default is none.

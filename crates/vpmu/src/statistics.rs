@@ -29,6 +29,8 @@ pub struct Counts {
     pub pmu_reclaims: u64,
     /// Entries with a switch of their own, because the host had perf events on that CPU.
     pub pmu_fallbacks: u64,
+    /// Those of NMI passthrough.
+    pub nmi: tallyvm_nmi::Counts,
 }
 
 /// A handle on one vCPU's statistics. Any thread can read it while the vCPU runs.
@@ -60,6 +62,7 @@ impl Statistics {
             pmu_loads: self.value("pmu_loads")?,
             pmu_reclaims: self.value("pmu_reclaims")?,
             pmu_fallbacks: self.value("pmu_fallbacks")?,
+            nmi: tallyvm_nmi::Counts::from_statistics(|name| self.value(name))?,
         })
     }
 

@@ -11,6 +11,10 @@ use vmm_sys_util::ioctl::{_IOC_READ, _IOC_WRITE, ioctl_expr, ioctl_with_mut_ref,
 pub const KVM_CAP_PMU_PASSTHROUGH: u32 = 4000;
 /// Keeps the guest's PMU state in the hardware until the vCPU leaves the CPU.
 pub const KVM_PMU_PASSTHROUGH_ENABLE: u32 = 1 << 0;
+/// Lets the guest's PMIs reach it without an exit. Needs [`KVM_PMU_PASSTHROUGH_ENABLE`].
+pub const KVM_PMU_PASSTHROUGH_NMI: u32 = 1 << 1;
+/// Limits [`KVM_PMU_PASSTHROUGH_NMI`] to the times when the guest asks for it.
+pub const KVM_PMU_PASSTHROUGH_NMI_ON_DEMAND: u32 = 1 << 2;
 /// The VM ioctl that sets the configuration.
 pub const KVM_SET_PMU_PASSTHROUGH: u64 = ioctl_expr(_IOC_WRITE, KVMIO, 0xf8, CONFIG_SIZE);
 /// The VM ioctl that reads the configuration in force.

@@ -1,0 +1,12 @@
+//! When a guest's PMIs skip the exit.
+
+/// When a guest's PMIs reach it without an exit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Policy {
+    /// Whenever KVM can allow it. The guest needs no changes.
+    #[default]
+    Always,
+    /// Only while the guest asks for it with a [hypercall](crate::hypercall).
+    OnDemand,
+}
