@@ -12,5 +12,7 @@
 
 mod harness;
 pub mod pmu;
+mod shell;
 
 pub use harness::{Host, Image, in_lab, on_host};
+pub use shell::{Ran, sh};

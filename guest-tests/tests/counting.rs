@@ -7,19 +7,10 @@ use std::{fs, thread};
 
 use tallyvm_guest_tests::pmu::pin_thread;
 use tallyvm_guest_tests::pmu::workload::{LONG_LOOP_BRANCHES, same_count};
-use tallyvm_guest_tests::{Host, in_lab, on_host};
+use tallyvm_guest_tests::{Host, in_lab, on_host, sh};
 
 const MOVES: usize = 8;
 const PREEMPTIONS_PER_MOVE: u64 = 3;
-
-fn bare_metal_count() -> u64 {
-    let output = Command::new("branch-count").output().unwrap();
-    String::from_utf8(output.stdout)
-        .unwrap()
-        .trim()
-        .parse()
-        .unwrap()
-}
 
 fn vcpu_thread(process: u32) -> libc::pid_t {
     let tasks = fs::read_dir(format!("/proc/{process}/task")).unwrap();
@@ -49,7 +40,7 @@ fn harass(vcpu: libc::pid_t) {
 }
 
 fn assert_counts_match_bare_metal(mode: &str) {
-    let expected = bare_metal_count();
+    let expected = sh("branch-count").output().trim().parse().unwrap();
     // The rest is the way into and out of the two ioctls.
     assert!((LONG_LOOP_BRANCHES..LONG_LOOP_BRANCHES + 1000).contains(&expected));
 

@@ -4,17 +4,10 @@ use std::collections::HashMap;
 use std::process::Command;
 
 use tallyvm_guest_tests::pmu::workload::LONG_LOOP_BRANCHES;
-use tallyvm_guest_tests::{Host, on_host};
+use tallyvm_guest_tests::{Host, Ran, on_host, sh};
 
 const EVENTS: &str = "cycles:u,instructions:u,branches:u";
 const PERIOD: u64 = 10_000;
-
-fn output_of(command: &mut Command) -> String {
-    let output = command.output().unwrap();
-    let stderr = String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.success(), "{command:?}: {stderr}");
-    String::from_utf8(output.stdout).unwrap()
-}
 
 fn assert_perf_works(mode: &str) {
     let script = format!(
@@ -32,7 +25,7 @@ fn assert_perf_works(mode: &str) {
     for file in ["stat.csv", "period.data", "frequency.data"] {
         tallyvm.args(["--out", file]);
     }
-    let kernel_log = output_of(tallyvm.args(["--", "sh", "-c", &script]));
+    let kernel_log = Ran::of(tallyvm.args(["--", "sh", "-c", &script])).succeeds();
     assert!(kernel_log.contains("Intel PMU driver"), "{kernel_log}");
     for complaint in ["unchecked MSR access", "unknown reason", "WARNING"] {
         assert!(!kernel_log.contains(complaint), "{kernel_log}");
@@ -54,7 +47,7 @@ fn assert_perf_works(mode: &str) {
     assert!(counts["cycles:u"] > 0, "{stat}");
 
     let in_the_program = |file| {
-        let samples = output_of(Command::new("perf").args(["script", "-F", "ip,dso", "-i", file]));
+        let samples = sh(&format!("perf script -F ip,dso -i {file}")).succeeds();
         samples.matches("branch-count").count() as u64
     };
     let samples = in_the_program("period.data");

@@ -1,8 +1,8 @@
 //! The machine that Linux finds.
 
-use tallyvm_guest_tests::{Image, on_host};
+use tallyvm_guest_tests::{Image, on_host, sh};
 
-use crate::shell::{make_initrd, sh};
+use crate::shell::make_initrd;
 use crate::{amd, intel};
 
 /// Boots `count` vCPUs, and checks Linux's view of each and that it has no complaint.

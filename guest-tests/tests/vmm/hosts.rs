@@ -7,10 +7,9 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 use tallyvm_guest_tests::pmu::event::{self, Event, Target};
-use tallyvm_guest_tests::{Host, on_host};
+use tallyvm_guest_tests::{Host, Ran, on_host, sh};
 
 use crate::amd;
-use crate::shell::{Ran, sh};
 
 /// Checks the backend of `--pmu` and `--pmu-passthrough`, and that the text report has `words`.
 #[track_caller]

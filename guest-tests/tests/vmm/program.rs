@@ -4,9 +4,8 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use tallyvm_guest_tests::{in_lab, on_host};
+use tallyvm_guest_tests::{Ran, in_lab, on_host, sh};
 
-use crate::shell::{Ran, sh};
 use crate::{amd, intel};
 
 #[test]
