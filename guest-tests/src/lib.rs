@@ -16,3 +16,4 @@ mod shell;
 
 pub use harness::{Host, Image, in_lab, on_host};
 pub use shell::{Ran, sh};
+pub use tallyvm_lab::NO_THROTTLING;

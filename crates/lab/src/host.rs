@@ -2,6 +2,11 @@
 
 use crate::Variant;
 
+/// Kernel arguments that keep perf from throttling the sampling rates that suit a slow simulator.
+/// Every host has them, and a guest that samples as often needs them too.
+pub const NO_THROTTLING: &str =
+    "sysctl.kernel.perf_event_max_sample_rate=100000000 sysctl.kernel.perf_cpu_time_max_percent=0";
+
 /// A simulated machine and the kernel that it boots.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 #[non_exhaustive]
@@ -16,6 +21,8 @@ pub enum HostKind {
     Switchable,
     /// Linux with our series, and KVM as modules
     Modules,
+    /// The switchable host with lockdep and other debug checks
+    Debug,
     /// Stock Linux on QEMU's AMD processor, which has SVM but no PMU
     Amd,
 }
@@ -28,6 +35,7 @@ impl HostKind {
             Self::Patched => Variant::Patched,
             Self::Switchable => Variant::Switchable,
             Self::Modules => Variant::Modules,
+            Self::Debug => Variant::Debug,
         }
     }
 
@@ -44,14 +52,16 @@ impl HostKind {
             "nmi_watchdog=0",
             // Guests may be larger than the host, as long as they touch little.
             "sysctl.vm.overcommit_memory=1",
-            // Lest perf throttle the sampling rates that suit a slow simulator.
-            "sysctl.kernel.perf_event_max_sample_rate=100000000 sysctl.kernel.perf_cpu_time_max_percent=0",
+            NO_THROTTLING,
         ];
         let own = match self {
             Self::Emulated => "kvm_intel.enable_mediated_pmu=0",
             // QEMU's clock is the real one, so a busy machine looks like a stuck or drifting CPU.
             Self::Amd => "tsc=reliable nosoftlockup rcupdate.rcu_cpu_stall_suppress=1",
-            _ => "kvm_intel.enable_mediated_pmu=1",
+            Self::Mediated => "kvm_intel.enable_mediated_pmu=1",
+            Self::Patched | Self::Switchable | Self::Modules | Self::Debug => {
+                "kvm_intel.enable_mediated_pmu=1 kvm.allow_nmi_passthrough=1"
+            }
         };
         format!("{} {own} {extra}", common.join(" "))
     }

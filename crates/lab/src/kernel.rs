@@ -1,4 +1,5 @@
-//! The lab's kernels. All come from one build tree, so each costs only what sets it apart.
+//! The lab's kernels. All but the debug kernel come from one build tree, so each costs only what
+//! sets it apart.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -32,6 +33,8 @@ pub enum Variant {
     Switchable,
     /// With `kernel-patches/`, and KVM as modules.
     Modules,
+    /// As [`Self::Switchable`], with lockdep and other debug checks.
+    Debug,
 }
 
 impl Variant {
@@ -39,7 +42,7 @@ impl Variant {
         let directories: &[&str] = match self {
             Self::Stock => &[],
             Self::Patched | Self::Modules => &["kernel-patches"],
-            Self::Switchable => &["kernel-patches", "crates/lab/kernel-test-patches"],
+            Self::Switchable | Self::Debug => &["kernel-patches", "crates/lab/kernel-test-patches"],
         };
         Series::read(
             directories
@@ -53,6 +56,7 @@ impl Variant {
             |name| fs::read_to_string(checkout().join("crates/lab/kernel-config").join(name));
         Ok(match self {
             Self::Modules => read("lab.config")? + "\n" + &read("modules.config")?,
+            Self::Debug => read("lab.config")? + "\n" + &read("debug.config")?,
             _ => read("lab.config")?,
         })
     }
@@ -60,7 +64,7 @@ impl Variant {
     fn targets(self) -> &'static [&'static str] {
         match self {
             Self::Stock => &["bzImage"],
-            Self::Patched | Self::Switchable => &["vmlinux"],
+            Self::Patched | Self::Switchable | Self::Debug => &["vmlinux"],
             Self::Modules => &["vmlinux", "modules"],
         }
     }
@@ -114,11 +118,15 @@ impl Lab {
         Ok(Kernel { directory })
     }
 
-    /// Waits for the sole use of the build tree.
+    /// Waits for the sole use of the variant's build tree.
     pub(crate) fn build_tree(&self, variant: Variant) -> Result<BuildTree<'_>> {
         packages::require(&self.cache, packages::BUILD)?;
         let pristine = self.linux_source(Variant::Stock)?;
-        let key = self.linux_archive()?.key;
+        let key = match variant {
+            // It shares no object with the others, and they should not wait for its long build.
+            Variant::Debug => self.linux_archive()?.key.with("debug"),
+            _ => self.linux_archive()?.key,
+        };
         let source = self
             .cache
             .entry("linux-build", &key, |tree| link_tree(&pristine, tree))?;

@@ -36,7 +36,7 @@ use anyhow::{Context, Result};
 use clap::ValueEnum;
 
 pub use crate::cache::{Cache, Key};
-pub use crate::host::{Cpu, HostKind};
+pub use crate::host::{Cpu, HostKind, NO_THROTTLING};
 pub use crate::kernel::{Kernel, Variant};
 pub use crate::programs::Programs;
 pub use crate::run::Run;
@@ -99,7 +99,7 @@ impl Lab {
         &self.cache
     }
 
-    /// Builds everything that a run on any host needs.
+    /// Builds everything that a run on any host but the debug host needs.
     pub fn build_all(&self) -> Result<()> {
         packages::require(
             &self.cache,
@@ -108,7 +108,8 @@ impl Lab {
         self.bochs()?;
         self.programs()?;
         self.selftests()?;
-        for host in HostKind::value_variants() {
+        let hosts = HostKind::value_variants().iter();
+        for host in hosts.filter(|host| **host != HostKind::Debug) {
             self.kernel(host.kernel())?;
         }
         Ok(())
