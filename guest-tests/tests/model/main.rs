@@ -4,6 +4,7 @@
 mod events;
 mod interrupts;
 mod meter;
+mod nmi;
 mod registers;
 mod selftests;
 
