@@ -14,6 +14,6 @@ mod harness;
 pub mod pmu;
 mod shell;
 
-pub use harness::{Host, Image, in_lab, on_host};
+pub use harness::{Host, Image, in_lab, on_host, until_host_panics};
 pub use shell::{Ran, sh};
 pub use tallyvm_lab::NO_THROTTLING;

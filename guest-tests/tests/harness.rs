@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::Command;
 use std::{env, fs};
 
-use tallyvm_guest_tests::{Host, Image, in_lab, on_host};
+use tallyvm_guest_tests::{Host, Image, in_lab, on_host, until_host_panics};
 
 const MANIFEST: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.toml");
 
@@ -85,4 +85,10 @@ fn closure_that_never_ran_fails_the_test() {
         let message = panic_message(|| on_host(Host::amd(), || ()));
         assert!(message.contains("report.json"), "{message}");
     }
+}
+
+#[test]
+fn host_that_was_to_panic_and_did_not_fails_the_test() {
+    let message = panic_message(|| drop(until_host_panics(Host::amd(), "any reason", || ())));
+    assert!(message.contains("did not panic"), "{message}");
 }

@@ -2,18 +2,28 @@
 
 use anyhow::{Result, bail};
 
+const PANIC: &str = "Kernel panic";
 const COMPLAINTS: &[&str] = &[
     "WARNING:",
     "BUG:",
     "kernel BUG at",
     "Oops",
-    "Kernel panic",
+    PANIC,
     "unchecked MSR access",
     "NMI received for unknown reason",
     "hard LOCKUP",
     "detected stall",
     "Initramfs unpacking failed",
+    // Lockdep gives up, and would miss whatever comes later.
+    "trying to register non-static key",
+    "turning off the locking correctness validator",
+    "Disabling lock debugging",
 ];
+
+/// Whether the kernel panicked.
+pub fn has_panic(log: &str) -> bool {
+    log.contains(PANIC)
+}
 
 /// Fails if the kernel complained in a line that has none of the `expected` texts.
 pub fn check_no_other_complaint(log: &str, expected: &[String]) -> Result<()> {
@@ -57,6 +67,21 @@ mod tests {
         check_no_other_complaint(WARNING, &expected).unwrap();
         let error = check_no_other_complaint(&[WARNING, MSR].concat(), &expected).unwrap_err();
         assert!(error.to_string().ends_with(MSR.trim_end()));
+    }
+
+    #[test]
+    fn reports_of_the_debug_checks_are_complaints() {
+        for line in [
+            "WARNING: possible circular locking dependency detected",
+            "WARNING: suspicious RCU usage",
+            "[ BUG: Invalid wait context ]",
+            "BUG: sleeping function called from invalid context at mm/slub.c:1",
+            "BUG: using smp_processor_id() in preemptible [00000000] code: vcpu0/1",
+            "INFO: trying to register non-static key.",
+            "Disabling lock debugging due to kernel taint",
+        ] {
+            check_no_other_complaint(line, &[]).unwrap_err();
+        }
     }
 
     #[test]

@@ -16,6 +16,7 @@ mod cache;
 mod check_series;
 mod console;
 mod debian;
+mod debug_tests;
 mod host;
 mod initramfs;
 mod kernel;
@@ -67,6 +68,26 @@ pub struct Settings {
         value_name = "FILE"
     )]
     pub bochs_archive: Option<PathBuf>,
+    /// Boot the debug host in place of the patched, switchable and modules hosts
+    #[arg(long, global = true, env = "TALLYVM_LAB_DEBUG", hide = true)]
+    #[arg(value_parser = clap::builder::FalseyValueParser::new())]
+    pub debug: bool,
+}
+
+impl Settings {
+    /// The variables that give another process, in any directory, the same cache and sources.
+    fn environment(&self) -> Result<Vec<(&'static str, PathBuf)>> {
+        let paths = [
+            ("TALLYVM_LAB_CACHE", &self.cache),
+            ("TALLYVM_LAB_LINUX_ARCHIVE", &self.linux_archive),
+            ("TALLYVM_LAB_BOCHS_ARCHIVE", &self.bochs_archive),
+        ];
+        paths
+            .into_iter()
+            .filter_map(|(name, path)| Some((name, path.as_ref()?)))
+            .map(|(name, path)| Ok((name, std::path::absolute(path)?)))
+            .collect()
+    }
 }
 
 /// The lab. Each method gets and builds what it needs, with progress on standard error.
@@ -92,6 +113,11 @@ impl Lab {
         use clap::{Args, Command, FromArgMatches};
         let matches = Settings::augment_args(Command::new("lab")).try_get_matches_from(["lab"])?;
         Self::new(Settings::from_arg_matches(&matches)?)
+    }
+
+    /// Whether the debug host stands in for `host`.
+    pub fn debugs(&self, host: HostKind) -> bool {
+        self.settings.debug && host.kernel() != Variant::Stock
     }
 
     /// The cache, for building other things once.

@@ -24,13 +24,19 @@ struct Arguments {
 enum Action {
     /// Run a command as root on a simulated host, and return its output and exit code
     Run(Box<Run>),
-    /// Get and build everything ahead of time
+    /// Get and build everything but the debug kernel ahead of time
     Build,
     /// Check that each of kernel-patches/ passes checkpatch.pl --strict, and builds
     CheckSeries {
         /// Only run checkpatch.pl
         #[arg(long)]
         style_only: bool,
+    },
+    /// Run the guest tests with the debug host in place of each host that has the series
+    DebugTests {
+        /// Arguments for each test program, such as part of a test's name
+        #[arg(allow_hyphen_values = true)]
+        arguments: Vec<String>,
     },
     /// Run the whole of Linux's KVM selftests for the PMU
     Selftests {
@@ -65,6 +71,7 @@ fn act(lab: &Lab, action: Action) -> Result<u8> {
             Ok(outcome.code)
         }
         Action::CheckSeries { style_only } => lab.check_series(style_only).map(|()| 0),
+        Action::DebugTests { arguments } => lab.run_debug_tests(&arguments).map(|()| 0),
         Action::Selftests { hosts } => {
             for host in hosts {
                 lab.run_selftests(host, Sweep::Whole, &mut io::stdout())?;

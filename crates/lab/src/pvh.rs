@@ -19,6 +19,8 @@ pub const IMAGE_ADDRESS: u64 = 15 << 20;
 pub const INITRAMFS_ADDRESS: u64 = 64 << 20;
 
 const ENTRY_POINTER: u64 = IMAGE_ADDRESS + 0x100;
+/// Bits for the ROM to set in `IA32_APIC_BASE`.
+const APIC_BASE_BITS: u64 = IMAGE_ADDRESS + 0x180;
 const MODULE_LIST: u64 = IMAGE_ADDRESS + 0x200;
 const COMMAND_LINE: u64 = IMAGE_ADDRESS + 0x300;
 /// Low enough for the BIOS to write to.
@@ -26,6 +28,8 @@ const MEMORY_MAP: u64 = 0x8000;
 const ROM_ADDRESS: u64 = 0xc0000;
 const ROM_SIZE: usize = 512;
 
+const IA32_APIC_BASE: u32 = 0x1b;
+const X2APIC_ENABLE: u32 = 1 << 10;
 const XEN_HVM_START_MAGIC_VALUE: u64 = 0x336e_c578;
 const XEN_ELFNOTE_PHYS32_ENTRY: u32 = 18;
 
@@ -66,6 +70,10 @@ tallyvm_lab_boot_rom:
     mov %eax, %ds
     mov %eax, %es
     mov %eax, %ss
+    mov ${apic_base}, %ecx
+    rdmsr
+    or {apic_base_bits}, %eax
+    wrmsr
     mov ${start_info}, %ebx
     mov %esi, 48(%ebx)
     jmp *{entry_pointer}
@@ -82,6 +90,8 @@ tallyvm_lab_boot_rom:
     memory_map = const MEMORY_MAP,
     start_info = const IMAGE_ADDRESS,
     entry_pointer = const ENTRY_POINTER,
+    apic_base = const IA32_APIC_BASE,
+    apic_base_bits = const APIC_BASE_BITS,
     options(att_syntax),
 );
 
@@ -104,6 +114,7 @@ pub fn write_image(
     vmlinux: &[u8],
     command_line: &str,
     initramfs_size: u64,
+    x2apic: bool,
 ) -> Result<()> {
     let write = |address: u64, bytes: &[u8]| image.write_all_at(bytes, address - IMAGE_ADDRESS);
     let mut entry = None;
@@ -125,6 +136,9 @@ pub fn write_image(
         }
     }
     write(ENTRY_POINTER, entry.context("the kernel lacks CONFIG_PVH")?)?;
+    if x2apic {
+        write(APIC_BASE_BITS, &X2APIC_ENABLE.to_le_bytes())?;
+    }
 
     let (version, modules, rsdp) = (1, 1, 0);
     let start_info = [

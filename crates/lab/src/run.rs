@@ -49,6 +49,9 @@ pub struct Run {
     /// Instructions between a counter's overflow and its interrupt
     #[arg(long, default_value_t = 0, value_name = "N")]
     pub skid: u32,
+    /// Run the host's local APICs in x2APIC mode
+    #[arg(long)]
+    pub x2apic: bool,
     /// A file to put in the working directory, a program with its libraries
     #[arg(long = "file", value_name = "PATH")]
     pub files: Vec<PathBuf>,
@@ -102,6 +105,10 @@ impl Run {
             self.skid == 0 || self.host != HostKind::Amd,
             "--skid needs a PMU, and the AMD host has none"
         );
+        ensure!(
+            !self.x2apic || self.host != HostKind::Amd,
+            "--x2apic needs an Intel host"
+        );
         let size: u64 = self
             .copies()?
             .values()
@@ -117,7 +124,9 @@ impl Run {
     }
 
     pub(crate) fn command_line(&self) -> String {
-        self.host.command_line(&self.host_args)
+        // Without an IOMMU, Linux leaves the firmware's x2APIC mode unless it has no I/O APIC either.
+        let apic = if self.x2apic { "noapic " } else { "" };
+        self.host.command_line(&format!("{apic}{}", self.host_args))
     }
 
     /// The user's files, by their paths on the simulated host.

@@ -9,12 +9,15 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 use tallyvm_lab_init::Message;
+use tempfile::TempDir;
 
 use crate::simulator::{Boot, CONSOLE, LOG, MESSAGES, Simulator};
 use crate::tool::last_lines;
 use crate::{HostKind, Lab, Run, Variant, console, packages};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
+/// How much more time a run gets when the debug host stands in for its own.
+const DEBUG_SLOWDOWN: u32 = 5;
 
 /// The error of a run that took longer than [`Run::timeout`].
 #[derive(Debug)]
@@ -31,6 +34,16 @@ impl fmt::Display for DeadlinePassed {
 }
 
 impl std::error::Error for DeadlinePassed {}
+
+/// The simulation ended by itself, with these last words.
+#[derive(Debug)]
+struct HostStopped(String);
+
+impl fmt::Display for HostStopped {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "the host stopped before the command ended:\n{}", self.0)
+    }
+}
 
 /// How a run ended.
 #[derive(Debug)]
@@ -52,6 +65,45 @@ impl Lab {
         stdout: &mut dyn Write,
         stderr: &mut dyn Write,
     ) -> Result<Outcome> {
+        let (scratch, ended) = self.boot(run, stdout, stderr)?;
+        let (code, scratch) = judge(run, scratch, |_| ended)?;
+        Ok(Outcome {
+            code,
+            logs: (code != 0).then(|| scratch.keep()),
+        })
+    }
+
+    /// Like [`Self::run`], for a command that makes the host's kernel panic. Returns the kernel's log.
+    ///
+    /// The panic is a complaint like any other, so [`Run::expected_warnings`] must name its reason.
+    pub fn run_until_panic(
+        &self,
+        run: &Run,
+        stdout: &mut dyn Write,
+        stderr: &mut dyn Write,
+    ) -> Result<String> {
+        let (scratch, ended) = self.boot(run, stdout, stderr)?;
+        let verdict = |log: &str| match ended {
+            Ok(code) => bail!("the command exited with {code}, and the host did not panic"),
+            Err(error) if error.is::<HostStopped>() && console::has_panic(log) => Ok(log.into()),
+            Err(error) => Err(error),
+        };
+        Ok(judge(run, scratch, verdict)?.0)
+    }
+
+    /// Simulates `run` to its end. Returns the directory with the logs, and the command's exit code.
+    fn boot(
+        &self,
+        run: &Run,
+        stdout: &mut dyn Write,
+        stderr: &mut dyn Write,
+    ) -> Result<(TempDir, Result<u8>)> {
+        let mut run = run.clone();
+        if self.debugs(run.host) {
+            run.host = HostKind::Debug;
+            run.timeout = run.timeout.saturating_mul(DEBUG_SLOWDOWN);
+        }
+        let run = &run;
         run.check()?;
         let bochs = match run.host {
             HostKind::Amd => packages::require(&self.cache, packages::QEMU).map(|()| None)?,
@@ -77,24 +129,26 @@ impl Lab {
             None => Simulator::qemu(boot)?,
         };
         let ended = follow(simulator, run, directory, stdout, stderr);
+        Ok((scratch, ended))
+    }
+}
 
-        let log = read_log(&directory.join(CONSOLE));
-        let verdict = console::check_no_other_complaint(&log, &run.expected_warnings)
-            .and(ended)
-            .and_then(|code| console::check_all_said(&log, &run.expected_warnings).map(|()| code));
-        match verdict {
-            Ok(code) => Ok(Outcome {
-                code,
-                logs: (code != 0).then(|| scratch.keep()),
-            }),
-            Err(error) => {
-                let message = format!(
-                    "the run failed, and its logs are in {}",
-                    scratch.keep().display()
-                );
-                Err(error.context(message))
-            }
-        }
+/// Adds the kernel's complaints to the `verdict` on its log, and keeps the logs of a run that failed.
+fn judge<T>(
+    run: &Run,
+    scratch: TempDir,
+    verdict: impl FnOnce(&str) -> Result<T>,
+) -> Result<(T, TempDir)> {
+    let log = read_log(&scratch.path().join(CONSOLE));
+    let verdict = console::check_no_other_complaint(&log, &run.expected_warnings)
+        .and(verdict(&log))
+        .and_then(|value| console::check_all_said(&log, &run.expected_warnings).map(|()| value));
+    match verdict {
+        Ok(value) => Ok((value, scratch)),
+        Err(error) => Err(error.context(format!(
+            "the run failed, and its logs are in {}",
+            scratch.keep().display()
+        ))),
     }
 }
 
@@ -133,7 +187,7 @@ fn follow(
         if has_stopped {
             let [console, log] =
                 [CONSOLE, LOG].map(|name| last_lines(&read_log(&directory.join(name)), 8));
-            bail!("the host stopped before the command ended:\n{console}\n{log}");
+            bail!(HostStopped(format!("{console}\n{log}")));
         }
         if start.elapsed() > run.timeout {
             return Err(anyhow!(DeadlinePassed(run.timeout)));

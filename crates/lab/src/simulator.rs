@@ -51,6 +51,7 @@ impl Simulator {
             &fs::read(boot.vmlinux)?,
             boot.command_line,
             initramfs.metadata()?.len(),
+            run.x2apic,
         )?;
         fs::write(directory.join("boot.rom"), pvh::boot_rom())?;
         // Under a plain name, which needs no quoting in the configuration.

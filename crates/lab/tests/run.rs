@@ -89,6 +89,7 @@ fn host_is_as_asked_for() {
         "3",
         "--memory",
         "300",
+        "--x2apic",
         "--host-args",
         "kvm-intel.vpid=0",
     ];
@@ -96,6 +97,7 @@ fn host_is_as_asked_for() {
         test $(nproc) = 3
         test $(awk '/MemTotal/ { print int($2 / 102400) }' /proc/meminfo) = 2
         test -c /dev/kvm
+        dmesg | grep 'APIC routing to: .* x2apic'
         cd /sys/module/kvm_intel/parameters
         test $(cat vpid enable_mediated_pmu | tr -d '\n') = NY
         rmmod kvm_intel
@@ -193,7 +195,7 @@ fn what_cannot_work_is_refused_before_any_build() {
         .set_len(1 << 30)
         .unwrap();
     let long = "x".repeat(3000);
-    let cases: [(&[&str], &str); 10] = [
+    let cases: [(&[&str], &str); 11] = [
         (
             &["--host", "patched", "--cpus", "0"],
             "--cpus must be 1 to 8",
@@ -201,6 +203,7 @@ fn what_cannot_work_is_refused_before_any_build() {
         (&["--memory", "4096"], "--memory must be"),
         (&["--host-args", &long], "too long"),
         (&["--host", "amd", "--skid", "1"], "needs a PMU"),
+        (&["--host", "amd", "--x2apic"], "needs an Intel host"),
         (&["--file", "absent"], "cannot read absent"),
         (&["--file", "d"], "not a regular file"),
         (&["--file", "same", "--file", "d/same"], "the same name"),

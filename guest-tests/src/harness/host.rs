@@ -48,6 +48,7 @@ impl Image {
 pub struct Host {
     pub(super) run: Run,
     pub(super) images: Vec<Image>,
+    pub(super) panics: bool,
     lab_only: bool,
 }
 
@@ -58,6 +59,7 @@ impl Host {
         Self {
             run,
             images: Vec::new(),
+            panics: false,
             lab_only: false,
         }
     }
@@ -119,6 +121,12 @@ impl Host {
     /// Instructions between a counter's overflow and its interrupt; lab only.
     pub fn skid(mut self, instructions: u32) -> Self {
         self.run.skid = instructions;
+        self.lab_only()
+    }
+
+    /// The host's local APICs in x2APIC mode; lab only.
+    pub fn x2apic(mut self) -> Self {
+        self.run.x2apic = true;
         self.lab_only()
     }
 

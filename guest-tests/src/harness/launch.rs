@@ -14,11 +14,16 @@ use tallyvm_lab::{Lab, Run, Variant};
 use super::{ERRAND, Errand, Host, REPORT};
 
 /// Runs `test` again up to its call of `on_host` after the `earlier` ones, and returns that call's value.
-pub fn run_again(test: &str, host: Host, in_lab: bool, earlier: Vec<Value>) -> Result<Value> {
+/// `is_fit` says that this machine is such a host as `host` describes.
+pub fn run_again(test: &str, host: Host, is_fit: bool, earlier: Vec<Value>) -> Result<Value> {
     let lab = Lab::from_env()?;
     let Host {
-        mut run, images, ..
+        mut run,
+        images,
+        panics,
+        ..
     } = host;
+    let in_lab = !is_fit || lab.debugs(run.host);
     let images = images
         .into_iter()
         .map(|image| Ok((image, image.get(&lab)?)));
@@ -47,8 +52,16 @@ pub fn run_again(test: &str, host: Host, in_lab: bool, earlier: Vec<Value>) -> R
             .chain([executable, errand_path]);
         run.placed_files
             .extend(files.map(|path| (path.clone(), path)));
+        for (name, path) in package_programs() {
+            run.links.insert(Path::new("/bin").join(name), path.clone());
+            run.placed_files.insert(path.clone(), path);
+        }
+        if panics {
+            let console = showing(|stdout, stderr| lab.run_until_panic(&run, stdout, stderr))?;
+            return Ok(console.into());
+        }
         run.outputs.push(directory.join(REPORT));
-        run_in_lab(&lab, run)?;
+        run_in_lab(&lab, &run)?;
     } else {
         run_here(&lab, &run, directory)?;
     }
@@ -56,15 +69,8 @@ pub fn run_again(test: &str, host: Host, in_lab: bool, earlier: Vec<Value>) -> R
     Ok(serde_json::from_slice(&report)?)
 }
 
-fn run_in_lab(lab: &Lab, mut run: Run) -> Result<()> {
-    for (name, path) in package_programs() {
-        run.links.insert(Path::new("/bin").join(name), path.clone());
-        run.placed_files.insert(path.clone(), path);
-    }
-    let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
-    let outcome = lab.run(&run, &mut stdout, &mut stderr);
-    show(&stdout, &stderr);
-    let outcome = outcome?;
+fn run_in_lab(lab: &Lab, run: &Run) -> Result<()> {
+    let outcome = showing(|stdout, stderr| lab.run(run, stdout, stderr))?;
     if let Some(logs) = outcome.logs {
         bail!(
             "on the {:?} host the test exited with {}; logs are in {}",
@@ -119,6 +125,14 @@ fn package_programs() -> impl Iterator<Item = (String, PathBuf)> {
     })
 }
 
+/// Gives `work` a standard output and a standard error, and then shows them.
+fn showing<T>(work: impl FnOnce(&mut Vec<u8>, &mut Vec<u8>) -> T) -> T {
+    let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+    let result = work(&mut stdout, &mut stderr);
+    show(&stdout, &stderr);
+    result
+}
+
 /// Prints through the macros, which the test runner captures.
 fn show(stdout: &[u8], stderr: &[u8]) {
     print!("{}", String::from_utf8_lossy(stdout));
@@ -152,7 +166,7 @@ mod tests {
                     .success()
             });
         } else {
-            let value = run_again(thread::current().name().unwrap(), host, false, Vec::new());
+            let value = run_again(thread::current().name().unwrap(), host, true, Vec::new());
             assert_eq!(value.unwrap(), true);
         }
     }

@@ -64,8 +64,8 @@ pub fn on_host<T: Serialize + DeserializeOwned>(host: Host, body: impl FnOnce() 
             let test = test
                 .name()
                 .expect("on_host is called on the test's own thread");
-            let in_lab = !host.is_this_machine();
-            match launch::run_again(test, host, in_lab, earlier) {
+            let is_fit = host.is_this_machine();
+            match launch::run_again(test, host, is_fit, earlier) {
                 Ok(value) => value,
                 Err(error) => panic!("{error:#}"),
             }
@@ -73,6 +73,22 @@ pub fn on_host<T: Serialize + DeserializeOwned>(host: Host, body: impl FnOnce() 
     };
     VALUES.with_borrow_mut(|values| values.push(value.clone()));
     serde_json::from_value(value).expect("the closure's value survives JSON")
+}
+
+/// Runs `body` as [`on_host`] does, in the lab, where it must make the kernel panic with `reason`.
+/// Returns the kernel's log.
+///
+/// # Panics
+///
+/// If `body` ends, if the kernel complains of anything else, or at the deadline.
+#[track_caller]
+pub fn until_host_panics(host: Host, reason: &str, body: impl FnOnce()) -> String {
+    let mut host = host.expect_warning(reason);
+    host.panics = true;
+    on_host(host, || {
+        body();
+        String::new()
+    })
 }
 
 #[expect(clippy::exit, reason = "the rest of the test is for its first run")]
