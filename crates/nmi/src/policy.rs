@@ -7,6 +7,7 @@ pub enum Policy {
     /// Whenever KVM can allow it. The guest needs no changes.
     #[default]
     Always,
-    /// Only while the guest asks for it with a [hypercall](crate::hypercall).
+    /// Only while the guest asks for it, with a [`Guard`](crate::Guard) or a bare
+    /// [hypercall](crate::hypercall).
     OnDemand,
 }

@@ -1,0 +1,129 @@
+//! What makes a host unfit, in words.
+
+use std::fmt;
+
+/// One thing that stands in the way of NMI passthrough. It is displayed as its cause and remedy.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Finding {
+    /// The processor is not Intel's.
+    NotIntel,
+    /// The kernel lacks the patches.
+    NoPatch,
+    /// KVM has the patches, but their parameters cannot be read.
+    NoSysfs,
+    /// The host is itself a guest.
+    Nested,
+    /// The kernel uses FRED.
+    Fred,
+    /// KVM lacks something else that it needs.
+    NotOffered,
+    /// The administrator has not consented.
+    NoConsent,
+    /// The firmware reports hardware errors by NMI.
+    FirmwareFirst,
+    /// The host has another NMI handler, of this name, whose NMIs the kernel cannot track.
+    UntrackedHandler(String),
+    /// The one CPU that is online takes external NMIs.
+    OneCpu,
+    /// There are several CPUs, and all take external NMIs.
+    ExternalNmis,
+    /// The NMI watchdog is on.
+    Watchdog,
+}
+
+impl Finding {
+    /// A short name for programs, which stays the same from release to release.
+    pub fn name(&self) -> &'static str {
+        self.words().0
+    }
+
+    /// What is wrong.
+    pub fn cause(&self) -> String {
+        match self {
+            Self::UntrackedHandler(handler) => format!("{} `{handler}`", self.words().1),
+            _ => self.words().1.into(),
+        }
+    }
+
+    /// What would put it right.
+    pub fn remedy(&self) -> String {
+        self.words().2.into()
+    }
+
+    fn words(&self) -> (&'static str, &'static str, &'static str) {
+        match self {
+            Self::NotIntel => (
+                "not-intel",
+                "the host's processor is not Intel's",
+                "use an Intel host, or --pmu-passthrough",
+            ),
+            Self::NoPatch => (
+                "no-patch",
+                "the host's kernel lacks the tallyvm patches for NMIs",
+                "install a kernel that has them",
+            ),
+            Self::NoSysfs => (
+                "no-sysfs",
+                "/sys/module/kvm/parameters, which lists the CPUs to use, cannot be read",
+                "mount sysfs on /sys",
+            ),
+            Self::Nested => (
+                "nested",
+                "the host is itself a guest, so its hypervisor decides where NMIs go",
+                "use bare metal, or --pmu-passthrough",
+            ),
+            Self::Fred => (
+                "fred",
+                "the host uses FRED, under which KVM cannot unblock NMIs after an exit",
+                "boot the host with fred=off",
+            ),
+            Self::NotOffered => (
+                "not-offered",
+                "KVM lacks the mediated vPMU, virtual NMIs or unrestricted guests",
+                "boot the host with kvm_intel.enable_mediated_pmu=1, and leave kvm_intel's vnmi, \
+                 ept and unrestricted_guest on",
+            ),
+            Self::NoConsent => (
+                "no-consent",
+                "the host's administrator has not allowed it",
+                "if the guests are trusted, run \
+                 `echo Y > /sys/module/kvm/parameters/allow_nmi_passthrough` as root",
+            ),
+            Self::FirmwareFirst => (
+                "firmware-first",
+                "the host's firmware reports hardware errors by NMI (GHES), which a guest could \
+                 swallow",
+                "switch firmware-first error handling off in the firmware's setup, or use \
+                 --pmu-passthrough",
+            ),
+            Self::UntrackedHandler(_) => (
+                "untracked-handler",
+                "a guest could swallow NMIs that are meant for the host's handler",
+                "unload or disable the driver that registers it",
+            ),
+            Self::OneCpu => (
+                "one-cpu",
+                "the host's only CPU takes external NMIs, which a guest could swallow",
+                "bring a second CPU online, or boot the host with apic_extnmi=none if it can do \
+                 without them",
+            ),
+            Self::ExternalNmis => (
+                "external-nmis",
+                "every CPU of the host takes external NMIs, which a guest could swallow",
+                "boot the host without apic_extnmi=all",
+            ),
+            Self::Watchdog => (
+                "watchdog",
+                "the host's NMI watchdog needs a performance counter and its NMIs",
+                "switch it off with `sysctl kernel.nmi_watchdog=0`",
+            ),
+        }
+    }
+}
+
+impl fmt::Display for Finding {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}; {}", self.cause(), self.remedy())
+    }
+}

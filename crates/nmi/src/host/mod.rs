@@ -1,0 +1,21 @@
+//! Whether a host is fit for NMI passthrough.
+//!
+//! [`Facts::gather`] looks at the host, and [`Facts::judge`] needs nothing but the facts:
+//!
+//! ```
+//! # let kvm_offers_it = false;
+//! let verdict = tallyvm_nmi::host::Facts::gather(kvm_offers_it).judge();
+//! for finding in verdict.findings() {
+//!     println!("{}; {}", finding.cause(), finding.remedy());
+//! }
+//! ```
+
+mod cpus;
+mod facts;
+mod finding;
+mod verdict;
+
+pub use cpus::Cpus;
+pub use facts::{Facts, Parameters, watchdog_is_on};
+pub use finding::Finding;
+pub use verdict::Verdict;
