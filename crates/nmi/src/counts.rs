@@ -15,14 +15,14 @@ pub struct Counts {
 }
 
 impl Counts {
-    /// Gathers the totals with `read`, which gives one of a vCPU's binary statistics by KVM's
-    /// name for it.
-    pub fn from_statistics<E>(mut read: impl FnMut(&str) -> Result<u64, E>) -> Result<Self, E> {
-        Ok(Self {
-            direct_pmis: read("nmi_direct_pmis")?,
-            skids: read("nmi_skids")?,
-            replays: read("nmi_replays")?,
-            demotions: read("nmi_demotions")?,
-        })
+    /// Each total, under the name that it has among the vCPU's binary statistics.
+    pub fn named_mut(&mut self) -> impl Iterator<Item = (&'static str, &mut u64)> {
+        [
+            ("nmi_direct_pmis", &mut self.direct_pmis),
+            ("nmi_skids", &mut self.skids),
+            ("nmi_replays", &mut self.replays),
+            ("nmi_demotions", &mut self.demotions),
+        ]
+        .into_iter()
     }
 }

@@ -77,6 +77,9 @@ impl ConfigBuilder {
     }
 
     /// Places each vCPU on the next of these host CPUs, starting over when they run out.
+    ///
+    /// With NMI passthrough all of them must be able to arm. Unpinned vCPUs then share those CPUs
+    /// that can, among the ones on which the thread that starts the VM may run.
     pub fn pin(mut self, host_cpus: impl IntoIterator<Item = usize>) -> Self {
         self.pin = host_cpus.into_iter().collect();
         self

@@ -31,6 +31,7 @@ mod error;
 mod host;
 mod input;
 mod lifecycle;
+mod placement;
 mod program;
 mod vcpu;
 mod vm;
@@ -38,7 +39,7 @@ mod x86;
 
 pub use config::{Config, ConfigBuilder};
 pub use error::{Error, Result};
-pub use host::{guest_counters, probe};
+pub use host::{guest_counters, nmi_verdict, probe};
 pub use lifecycle::Exit;
 pub use program::{Finished, Program};
 pub use tallyvm_vpmu as pmu;

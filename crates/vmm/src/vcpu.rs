@@ -5,27 +5,29 @@ use std::sync::{Arc, mpsc};
 
 use kvm_bindings::{KVMIO, kvm_signal_mask};
 use kvm_ioctls::{VcpuExit, VcpuFd};
-use rustix::thread::CpuSet;
 use vmm_sys_util::ioctl::ioctl_with_ref;
 use vmm_sys_util::signal::{self, SIGRTMIN};
 
 use crate::devices::Bus;
 use crate::error::{Context, Error, Result};
 use crate::lifecycle::{Exit, Lifecycle, Threads};
+use crate::placement;
+use crate::pmu::nmi::host::Cpus;
 
 vmm_sys_util::ioctl_iow_nr!(KVM_SET_SIGNAL_MASK, KVMIO, 0x8b, kvm_signal_mask);
 
-/// Starts the thread, and returns its ID once it is on `host_cpu`.
+/// Starts the thread, and returns its ID once it is on `host_cpus`.
 pub fn spawn(
     threads: &mut Threads,
     index: u8,
     vcpu: VcpuFd,
-    host_cpu: Option<usize>,
+    host_cpus: Option<Cpus>,
     bus: Arc<Bus>,
 ) -> Result<i32> {
     let (report, started) = mpsc::channel();
     threads.spawn(format!("vcpu{index}"), move |lifecycle| {
-        let ready = host_cpu.map_or(Ok(()), pin).and_then(|()| arm_kick(&vcpu));
+        let placed = host_cpus.as_ref().map_or(Ok(()), placement::confine);
+        let ready = placed.and_then(|()| arm_kick(&vcpu));
         let is_ready = ready.is_ok();
         _ = report.send(ready.map(|()| rustix::thread::gettid().as_raw_pid()));
         if is_ready {
@@ -34,17 +36,6 @@ pub fn spawn(
         Ok(())
     })?;
     (started.recv().map_err(io::Error::other)).context("start a vCPU")?
-}
-
-fn pin(host_cpu: usize) -> Result<()> {
-    let mut set = CpuSet::new();
-    set.set(host_cpu);
-    rustix::thread::sched_setaffinity(None, &set).map_err(|_| {
-        Error::Config(format!(
-            "cannot pin a vCPU to CPU {host_cpu}, which is absent, offline or outside this \
-             process's cpuset; choose another"
-        ))
-    })
 }
 
 /// Blocks the kick signal everywhere but inside `KVM_RUN`. A kick then stays pending until it has

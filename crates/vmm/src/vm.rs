@@ -16,7 +16,7 @@ use crate::devices::virtio::Vsock;
 use crate::error::{Context, Error, Result};
 use crate::lifecycle::{Exit, Threads, lock};
 use crate::program::{Finished, Session};
-use crate::{Config, host, pmu, vcpu, x86};
+use crate::{Config, host, placement, pmu, vcpu, x86};
 
 /// Connects a machine to its surroundings and starts it. [`Vm::builder`] makes one.
 #[must_use]
@@ -37,7 +37,7 @@ pub struct Vm {
     bus: Arc<Bus>,
     session: Mutex<Option<Session>>,
     plan: pmu::Plan,
-    _vm: VmFd,
+    vm: VmFd,
     _memory: GuestMemoryMmap,
 }
 
@@ -76,6 +76,7 @@ impl VmBuilder<'_> {
         // Declared first so that it is dropped last, on every path.
         let memory = x86::memory::allocate(config.memory)?;
         let (kvm, plan) = host::open(&config.pmu)?;
+        let places = placement::choose(&plan, &config.pin)?;
         let vm = rustix::io::retry_on_intr(|| {
             kvm.create_vm()
                 .map_err(|e| Errno::from_raw_os_error(e.errno()))
@@ -109,10 +110,10 @@ impl VmBuilder<'_> {
         let mut started = Vec::new();
         // The others wait for vCPU 0, so with it last the guest runs only if all could start.
         for (index, fd) in (0..config.cpus).zip(vcpus).rev() {
-            let host_cpu = config.pin.iter().cycle().nth(index.into()).copied();
+            let host_cpus = places.iter().cycle().nth(index.into()).cloned();
             started.push(Vcpu {
                 statistics: pmu::Statistics::open(&fd)?,
-                thread_id: vcpu::spawn(&mut threads, index, fd, host_cpu, Arc::clone(&bus))?,
+                thread_id: vcpu::spawn(&mut threads, index, fd, host_cpus, Arc::clone(&bus))?,
             });
         }
         started.reverse();
@@ -122,7 +123,7 @@ impl VmBuilder<'_> {
             bus,
             session: Mutex::new(session),
             plan,
-            _vm: vm,
+            vm,
             _memory: memory,
         })
     }
@@ -169,6 +170,18 @@ impl Vm {
     /// Ends the machine at once, as pulling its plug would.
     pub fn stop(&self) {
         self.threads.lifecycle.end(Ok(Exit::Stopped));
+    }
+
+    /// Sends a non-maskable interrupt to the vCPU with this index, whether it is running or idle,
+    /// and does not wait for the guest to take it.
+    pub fn inject_nmi(&self, vcpu: usize) -> Result<()> {
+        match u8::try_from(vcpu) {
+            Ok(apic_id) if vcpu < self.vcpus.len() => x86::inject_nmi(&self.vm, apic_id),
+            _ => Err(Error::Config(format!(
+                "this VM has no vCPU {vcpu}; choose one below {}",
+                self.vcpus.len()
+            ))),
+        }
     }
 
     /// The last lines that the guest wrote to its console, without control characters.

@@ -7,6 +7,7 @@ use crate::Counters;
 const FEATURES: u32 = 1;
 const FEATURES_ECX_DTES64: u32 = 1 << 2;
 const FEATURES_ECX_DS_CPL: u32 = 1 << 4;
+const FEATURES_ECX_VMX: u32 = 1 << 5;
 const FEATURES_ECX_PDCM: u32 = 1 << 15;
 const FEATURES_EDX_DS: u32 = 1 << 21;
 
@@ -75,6 +76,15 @@ pub(crate) fn hide_counters(cpuid: &mut CpuId) {
     }
 }
 
+/// Hides VMX, which KVM does not allow beside NMI passthrough.
+pub(crate) fn hide_vmx(cpuid: &mut CpuId) {
+    for entry in cpuid.as_mut_slice() {
+        if entry.function == FEATURES {
+            entry.ecx &= !FEATURES_ECX_VMX;
+        }
+    }
+}
+
 /// Whether `cpuid` announces `IA32_PERF_CAPABILITIES`.
 pub(crate) fn has_perf_capabilities(cpuid: &CpuId) -> bool {
     leaf(cpuid, FEATURES).is_some_and(|leaf| leaf.ecx & FEATURES_ECX_PDCM != 0)
@@ -119,7 +129,7 @@ mod tests {
     }
 
     #[test]
-    fn hiding_touches_only_pmu_bits() {
+    fn hiding_touches_no_other_bits() {
         let all = [u32::MAX; 4];
         let mut cpuid = cpuid(&[1, 4, 7, 0xa, 0x8000_0001, 0x8000_0022].map(|leaf| (leaf, all)));
 
@@ -134,5 +144,8 @@ mod tests {
         assert_eq!(registers(&cpuid, 0xa), [0; 4]);
         assert_eq!(registers(&cpuid, 0x8000_0001), [!0, !0, !0x80_0000, !0]);
         assert_eq!(registers(&cpuid, 0x8000_0022), [0; 4]);
+
+        hide_vmx(&mut cpuid);
+        assert_eq!(registers(&cpuid, 1), [!0, !0, !0x8034, !0x20_0000]);
     }
 }

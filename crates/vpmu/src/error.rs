@@ -2,6 +2,8 @@
 
 use std::io;
 
+use crate::nmi::host::Verdict;
+
 /// A request that this host cannot meet. The message gives the cause and the remedy.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
@@ -44,6 +46,13 @@ pub enum Refusal {
          kernel.nmi_watchdog is 0"
     )]
     HostEvents,
+    /// The host is not fit for NMI passthrough.
+    #[error("NMI passthrough is not available: {}", list_findings(.0))]
+    UnfitForNmis(Verdict),
+}
+
+fn list_findings(verdict: &Verdict) -> String {
+    Vec::from_iter(verdict.findings().iter().map(ToString::to_string)).join(". Also, ")
 }
 
 /// A failure to set up or inspect a guest's PMU.

@@ -7,7 +7,9 @@ use std::path::Path;
 use kvm_bindings::{KVM_CAP_PMU_CAPABILITY, KVM_MAX_CPUID_ENTRIES};
 use kvm_ioctls::Kvm;
 
-use crate::{Backend, Mode, Plan, Refusal, Request, cpuid, uapi};
+use crate::nmi::host::{Facts, Verdict};
+use crate::plan::NmiPlan;
+use crate::{Backend, Mode, Plan, Policy, Refusal, Request, cpuid, uapi};
 
 const MEDIATED_INSTEAD: &str = "this host kernel lacks the tallyvm patches, so PMU passthrough \
     uses KVM's mediated vPMU, which switches the counters on every exit";
@@ -33,14 +35,15 @@ pub struct Host {
     counters: Result<Counters, Refusal>,
     has_mediated_pmu: bool,
     has_passthrough: bool,
-    has_nmi_watchdog: bool,
+    nmi: Facts,
 }
 
 impl Host {
     /// Asks KVM, the CPU and the kernel's settings what they offer.
     pub fn probe(kvm: &Kvm) -> Self {
         let is_intel = __cpuid(0).ebx.to_le_bytes() == *b"Genu";
-        let has_passthrough = uapi::supported_flags(kvm) & uapi::KVM_PMU_PASSTHROUGH_ENABLE != 0;
+        let flags = uapi::supported_flags(kvm);
+        let has_passthrough = flags & uapi::KVM_PMU_PASSTHROUGH_ENABLE != 0;
         // No capability reports the mediated vPMU.
         let mediated = module_switch(vendor_module(is_intel), "enable_mediated_pmu");
         Self {
@@ -48,13 +51,18 @@ impl Host {
             counters: guest_counters(kvm, is_intel).ok_or_else(why_no_counters),
             has_mediated_pmu: has_passthrough || mediated == Some(true),
             has_passthrough,
-            has_nmi_watchdog: nmi_watchdog_is_on(),
+            nmi: Facts::gather(flags & uapi::KVM_PMU_PASSTHROUGH_NMI != 0),
         }
     }
 
     /// The counters that a guest with a PMU gets here, if any.
     pub fn counters(&self) -> Option<Counters> {
         self.counters.as_ref().ok().copied()
+    }
+
+    /// Whether this host is fit for NMI passthrough: on which CPUs, or why not.
+    pub fn nmi_verdict(&self) -> Verdict {
+        self.nmi.judge()
     }
 
     /// Decides how to meet `request`.
@@ -70,7 +78,7 @@ impl Host {
             Mode::Kvm if self.has_mediated_pmu => (Backend::Mediated, None),
             Mode::Kvm => (
                 Backend::Emulated,
-                self.has_nmi_watchdog.then_some(WATCHDOG_HOLDS_A_COUNTER),
+                self.nmi.has_watchdog.then_some(WATCHDOG_HOLDS_A_COUNTER),
             ),
             Mode::Passthrough if self.has_passthrough => (Backend::Passthrough, None),
             Mode::Passthrough if !self.has_mediated_pmu => {
@@ -79,17 +87,26 @@ impl Host {
             }
             Mode::Passthrough if self.is_intel => (Backend::Mediated, Some(MEDIATED_INSTEAD)),
             Mode::Passthrough => (Backend::Mediated, Some(MEDIATED_ON_AMD)),
-            // KVM refuses the flags if the host is unfit.
-            Mode::NmiPassthrough(_) => (Backend::Passthrough, None),
-        };
-        let nmi_policy = match request.mode {
-            Mode::NmiPassthrough(policy) => Some(policy),
-            _ => None,
+            Mode::NmiPassthrough(policy) => return self.plan_nmi_passthrough(policy),
         };
         Ok(Plan {
             backend,
-            nmi_policy,
+            nmi: None,
             notice,
+        })
+    }
+
+    /// Nothing stands in for this mode: its users count on the exits that it saves.
+    fn plan_nmi_passthrough(&self, policy: Policy) -> Result<Plan, Refusal> {
+        let verdict = self.nmi_verdict();
+        if !verdict.is_fit() {
+            return Err(Refusal::UnfitForNmis(verdict));
+        }
+        let cpus = verdict.cpus().clone();
+        Ok(Plan {
+            backend: Backend::Passthrough,
+            nmi: Some(NmiPlan { policy, cpus }),
+            notice: None,
         })
     }
 }
@@ -133,10 +150,6 @@ fn module_switch(module: &str, parameter: &str) -> Option<bool> {
     Some(value.trim() == "Y")
 }
 
-pub(crate) fn nmi_watchdog_is_on() -> bool {
-    fs::read_to_string("/proc/sys/kernel/nmi_watchdog").is_ok_and(|value| value.trim() == "1")
-}
-
 // These cover the hosts that the lab cannot simulate; guest-tests covers the others for real.
 #[cfg(test)]
 mod tests {
@@ -151,7 +164,7 @@ mod tests {
             }),
             has_mediated_pmu,
             has_passthrough: false,
-            has_nmi_watchdog: false,
+            nmi: Facts::default(),
         }
     }
 
@@ -161,6 +174,15 @@ mod tests {
         let plan = plan.unwrap();
         assert_eq!(plan.backend(), Backend::Mediated);
         assert_eq!(plan.notice(), Some(MEDIATED_ON_AMD));
+    }
+
+    #[test]
+    fn nothing_stands_in_for_nmi_passthrough_on_amd() {
+        for policy in [Policy::Always, Policy::OnDemand] {
+            let refusal = amd_host(true).plan(&Request::new(Mode::NmiPassthrough(policy)));
+            let message = refusal.unwrap_err().to_string();
+            assert!(message.ends_with("use an Intel host, or --pmu-passthrough"));
+        }
     }
 
     #[test]

@@ -22,6 +22,8 @@
 //! plan.configure_vcpu(&vcpu)?;
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
+//!
+//! With [`Mode::NmiPassthrough`], also keep each vCPU's thread on [`Plan::vcpu_cpus`].
 
 #![warn(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
 
@@ -38,4 +40,4 @@ pub use host::{Counters, Host};
 pub use plan::{Backend, Plan};
 pub use request::{Mode, Request};
 pub use statistics::{Counts, Statistics};
-pub use tallyvm_nmi::Policy;
+pub use tallyvm_nmi::{self as nmi, Policy};

@@ -8,11 +8,12 @@ use kvm_bindings::{
 };
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 
+use crate::nmi::host::{Cpus, Facts, watchdog_is_on};
 use crate::uapi::{
     KVM_PMU_PASSTHROUGH_ENABLE, KVM_PMU_PASSTHROUGH_NMI, KVM_PMU_PASSTHROUGH_NMI_ON_DEMAND,
     PassthroughConfig,
 };
-use crate::{Error, Policy, Refusal, cpuid, host};
+use crate::{Error, Policy, Refusal, cpuid};
 
 const IA32_PERF_CAPABILITIES: u32 = 0x345;
 const FULL_WIDTH_WRITES: u64 = 1 << 13;
@@ -46,8 +47,14 @@ impl fmt::Display for Backend {
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub(crate) backend: Backend,
-    pub(crate) nmi_policy: Option<Policy>,
+    pub(crate) nmi: Option<NmiPlan>,
     pub(crate) notice: Option<&'static str>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct NmiPlan {
+    pub policy: Policy,
+    pub cpus: Cpus,
 }
 
 impl Plan {
@@ -61,6 +68,12 @@ impl Plan {
         self.notice
     }
 
+    /// The host CPUs to keep the vCPUs' threads on, if it matters. With NMI passthrough they are
+    /// those that can arm: a vCPU runs safely on any other, but there every PMI causes an exit.
+    pub fn vcpu_cpus(&self) -> Option<&Cpus> {
+        self.nmi.as_ref().map(|nmi| &nmi.cpus)
+    }
+
     /// Sets the VM's PMU mode. Call this before the first vCPU is created.
     pub fn configure_vm(&self, vm: &VmFd) -> Result<(), Error> {
         match self.backend {
@@ -68,12 +81,12 @@ impl Plan {
             Backend::Emulated | Backend::Mediated => Ok(()),
             Backend::Passthrough => PassthroughConfig::new(self.passthrough_flags())
                 .set(vm)
-                .map_err(Error::kvm("enable PMU passthrough")),
+                .map_err(|error| self.explain_rejection(error)),
         }
     }
 
     fn passthrough_flags(&self) -> u32 {
-        let nmi_flags = match self.nmi_policy {
+        let nmi_flags = match self.nmi.as_ref().map(|nmi| nmi.policy) {
             None => 0,
             Some(Policy::OnDemand) => KVM_PMU_PASSTHROUGH_NMI | KVM_PMU_PASSTHROUGH_NMI_ON_DEMAND,
             Some(_) => KVM_PMU_PASSTHROUGH_NMI,
@@ -81,18 +94,26 @@ impl Plan {
         KVM_PMU_PASSTHROUGH_ENABLE | nmi_flags
     }
 
+    /// Consent can be withdrawn, and CPUs can go offline, after a plan was made.
+    fn explain_rejection(&self, error: io::Error) -> Error {
+        match self.nmi.as_ref().map(|_| Facts::gather(true).judge()) {
+            Some(verdict) if !verdict.is_fit() => Refusal::UnfitForNmis(verdict).into(),
+            _ => Error::kvm("enable PMU passthrough")(error),
+        }
+    }
+
     /// Creates a vCPU, which is when KVM claims the PMU from the host's perf. The VM needs its
     /// in-kernel interrupt controller by now.
     pub fn create_vcpu(&self, vm: &VmFd, id: u64) -> Result<VcpuFd, Error> {
         let vcpu = vm.create_vcpu(id).map_err(|error| match error.errno() {
-            libc::EBUSY if host::nmi_watchdog_is_on() => Refusal::NmiWatchdog.into(),
+            libc::EBUSY if watchdog_is_on() => Refusal::NmiWatchdog.into(),
             libc::EBUSY => Refusal::HostEvents.into(),
             _ => Error::kvm("create a vCPU")(error),
         })?;
         if self.backend == Backend::Passthrough {
             let in_force = PassthroughConfig::get(vm)
                 .map_err(Error::kvm("report the PMU passthrough configuration"))?;
-            if in_force.flags & KVM_PMU_PASSTHROUGH_ENABLE == 0 {
+            if self.passthrough_flags() & !in_force.flags != 0 {
                 return Err(Error::Withdrawn);
             }
         }
@@ -104,6 +125,9 @@ impl Plan {
         cpuid::hide_unsupported_features(cpuid);
         if self.backend == Backend::None {
             cpuid::hide_counters(cpuid);
+        }
+        if self.nmi.is_some() {
+            cpuid::hide_vmx(cpuid);
         }
     }
 

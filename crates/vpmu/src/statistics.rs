@@ -12,7 +12,7 @@ use kvm_bindings::{KVMIO, kvm_stats_desc, kvm_stats_header};
 use kvm_ioctls::VcpuFd;
 use vmm_sys_util::ioctl::{_IOC_NONE, ioctl, ioctl_expr};
 
-use crate::{Error, uapi};
+use crate::{Error, nmi, uapi};
 
 const KVM_GET_STATS_FD: u64 = ioctl_expr(_IOC_NONE, KVMIO, 0xce, 0);
 
@@ -30,7 +30,24 @@ pub struct Counts {
     /// Entries with a switch of their own, because the host had perf events on that CPU.
     pub pmu_fallbacks: u64,
     /// Those of NMI passthrough.
-    pub nmi: tallyvm_nmi::Counts,
+    pub nmi: nmi::Counts,
+}
+
+impl Counts {
+    /// Each total, under KVM's name for it.
+    pub fn named(mut self) -> impl Iterator<Item = (&'static str, u64)> {
+        Vec::from_iter(self.named_mut().map(|(name, total)| (name, *total))).into_iter()
+    }
+
+    fn named_mut(&mut self) -> impl Iterator<Item = (&'static str, &mut u64)> {
+        let own = [
+            ("exits", &mut self.exits),
+            ("pmu_loads", &mut self.pmu_loads),
+            ("pmu_reclaims", &mut self.pmu_reclaims),
+            ("pmu_fallbacks", &mut self.pmu_fallbacks),
+        ];
+        own.into_iter().chain(self.nmi.named_mut())
+    }
 }
 
 /// A handle on one vCPU's statistics. Any thread can read it while the vCPU runs.
@@ -57,13 +74,11 @@ impl Statistics {
 
     /// Reads the current totals.
     pub fn read(&self) -> Result<Counts, Error> {
-        Ok(Counts {
-            exits: self.value("exits")?,
-            pmu_loads: self.value("pmu_loads")?,
-            pmu_reclaims: self.value("pmu_reclaims")?,
-            pmu_fallbacks: self.value("pmu_fallbacks")?,
-            nmi: tallyvm_nmi::Counts::from_statistics(|name| self.value(name))?,
-        })
+        let mut counts = Counts::default();
+        for (name, total) in counts.named_mut() {
+            *total = self.value(name)?;
+        }
+        Ok(counts)
     }
 
     fn value(&self, name: &str) -> Result<u64, Error> {

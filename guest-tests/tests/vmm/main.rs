@@ -11,7 +11,7 @@ use tallyvm_guest_tests::Host;
 
 /// With two CPUs, QEMU now and then runs stale code on one while Linux patches it on the other.
 fn amd() -> Host {
-    Host::amd().cpus(1)
+    Host::amd()
 }
 
 /// For guests with several vCPUs, under one of which the AMD host's timer has been seen to stop.

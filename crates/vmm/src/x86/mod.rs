@@ -6,11 +6,13 @@ mod cpuid;
 pub mod kernel;
 pub mod layout;
 pub mod memory;
+mod nmi;
 mod registers;
 
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 
 pub use boot::load;
+pub use nmi::inject_nmi;
 
 use crate::error::{Context, Result};
 use crate::{Config, pmu};

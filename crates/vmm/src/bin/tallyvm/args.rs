@@ -5,7 +5,8 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Args, Parser};
+use clap::{Args, Parser, ValueEnum};
+use tallyvm::pmu::{Mode, Policy};
 
 /// A microVM monitor whose guests get the hardware performance counters.
 #[derive(Parser)]
@@ -39,11 +40,15 @@ pub struct Run {
     #[arg(long, value_name = "SIZE", default_value = "256M", value_parser = mebibytes)]
     pub memory: u64,
     /// Give the guest KVM's own virtual PMU
-    #[arg(long, conflicts_with = "pmu_passthrough")]
-    pub pmu: bool,
+    #[arg(long, conflicts_with_all = ["pmu_passthrough", "nmi_passthrough"])]
+    pmu: bool,
     /// Give the guest the hardware's counters, without exits
     #[arg(long)]
-    pub pmu_passthrough: bool,
+    pmu_passthrough: bool,
+    /// Also deliver their interrupts without exits. For trusted guests only
+    #[arg(long, value_name = "WHEN", num_args = 0..=1, require_equals = true)]
+    #[arg(default_missing_value = "always")]
+    nmi_passthrough: Option<When>,
     /// Place each vCPU on the next of these host CPUs, such as 2,4-6
     #[arg(long, value_name = "CPULIST", value_delimiter = ',', value_parser = cpu_range)]
     pub pin: Vec<RangeInclusive<u16>>,
@@ -56,9 +61,32 @@ pub struct Run {
     /// Stop the guest after this long, such as 30s or 5m, and exit with 124
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub timeout: Option<Duration>,
+    /// Print each vCPU's exits and PMU statistics when the VM ends
+    #[arg(long)]
+    pub stats: bool,
     /// A program of the host's to run in the guest, and its arguments
     #[arg(last = true, value_name = "PROGRAM")]
     pub program: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum When {
+    /// The guest needs no changes. The bare flag means this
+    Always,
+    /// Only between the guest's hypercalls 13 and 14
+    OnDemand,
+}
+
+impl Run {
+    pub fn pmu_mode(&self) -> Mode {
+        match self.nmi_passthrough {
+            Some(When::Always) => Mode::NmiPassthrough(Policy::Always),
+            Some(When::OnDemand) => Mode::NmiPassthrough(Policy::OnDemand),
+            None if self.pmu_passthrough => Mode::Passthrough,
+            None if self.pmu => Mode::Kvm,
+            None => Mode::Off,
+        }
+    }
 }
 
 /// Units are binary, and a bare number is in MiB, as for Firecracker and QEMU.
@@ -95,6 +123,31 @@ fn duration(text: &str) -> Result<Duration, &'static str> {
 mod tests {
     use super::*;
 
+    fn parse(flags: &str) -> Run {
+        match Command::parse_from(format!("tallyvm run {flags}").split(' ')) {
+            Command::Run(run) => *run,
+            Command::Doctor { .. } => panic!("not the run command"),
+        }
+    }
+
+    #[test]
+    fn nmi_passthrough_takes_its_value_only_after_an_equals_sign() {
+        for (flags, policy) in [
+            ("--nmi-passthrough", Policy::Always),
+            ("--nmi-passthrough=always", Policy::Always),
+            ("--nmi-passthrough=on-demand", Policy::OnDemand),
+            ("--nmi-passthrough --pmu-passthrough", Policy::Always),
+            (
+                "--pmu-passthrough --nmi-passthrough=on-demand",
+                Policy::OnDemand,
+            ),
+        ] {
+            let run = parse(&format!("{flags} -- on-demand"));
+            assert_eq!(run.pmu_mode(), Mode::NmiPassthrough(policy), "{flags}");
+            assert_eq!(run.program, ["on-demand"]);
+        }
+    }
+
     #[test]
     fn sizes_are_binary_and_default_to_mebibytes() {
         for text in ["1536", "1536M", "1536m", "1536MiB", "1536 MB", "1.5G"] {
@@ -117,10 +170,7 @@ mod tests {
 
     #[test]
     fn cpu_lists_read_as_the_kernel_writes_them() {
-        let Command::Run(run) = Command::parse_from(["tallyvm", "run", "--pin", "2,4-6"]) else {
-            panic!("not the run command");
-        };
-        assert_eq!(run.pin, [2..=2, 4..=6]);
+        assert_eq!(parse("--pin 2,4-6").pin, [2..=2, 4..=6]);
         for text in ["", "3-1", "1-", "a", "0-99999999999"] {
             assert!(cpu_range(text).is_err(), "{text}");
         }

@@ -3,6 +3,7 @@
 mod args;
 mod doctor;
 mod run;
+mod statistics;
 mod terminal;
 
 use std::fmt::Display;

@@ -9,37 +9,47 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
-use tallyvm::pmu::{Mode, Request};
+use tallyvm::pmu::Request;
 use tallyvm::{Config, Error, Exit, Finished, Program, Result, Vm};
 
 use crate::args::Run;
 use crate::terminal::RawMode;
-use crate::{FAILED, TIMED_OUT, notify};
+use crate::{FAILED, TIMED_OUT, notify, statistics};
 
 /// Returns the exit code.
 pub fn run(arguments: &Run) -> Result<u8> {
     let config = configure(arguments)?;
-    if arguments.program.is_empty() {
-        run_console(&config, arguments.timeout)
-    } else {
-        run_program(&config, arguments.timeout)
+    let has_console = arguments.program.is_empty();
+    let mut builder = Vm::builder(&config);
+    if has_console {
+        builder = builder
+            .console_input(duplicate(io::stdin())?)
+            .console_output(File::from(duplicate(io::stdout())?));
     }
+    let vm = Arc::new(builder.start()?);
+    if let Some(notice) = vm.pmu_plan().notice() {
+        notify(notice);
+    }
+    let code = if has_console {
+        run_console(&vm, arguments.timeout)
+    } else {
+        run_program(&vm, arguments.timeout)
+    };
+    if arguments.stats {
+        statistics::print(&vm);
+    }
+    code
 }
 
 fn configure(arguments: &Run) -> Result<Config> {
     let kernel = arguments.kernel.as_ref().ok_or_else(|| {
         Error::Config("no kernel to boot; name one with --kernel or TALLYVM_KERNEL".into())
     })?;
-    let mode = match (arguments.pmu_passthrough, arguments.pmu) {
-        (true, _) => Mode::Passthrough,
-        (_, true) => Mode::Kvm,
-        _ => Mode::Off,
-    };
     let mut config = Config::builder(kernel)
         .cmdline(arguments.cmdline.as_deref().unwrap_or_default())
         .cpus(arguments.cpus)
         .memory_mib(arguments.memory)
-        .pmu(Request::new(mode))
+        .pmu(Request::new(arguments.pmu_mode()))
         .pin(arguments.pin.iter().cloned().flatten().map(usize::from));
     if let Some(initrd) = &arguments.initrd {
         config = config.initrd(initrd);
@@ -59,9 +69,8 @@ fn outputs_are_one_file() -> bool {
     rustix::fs::fstat(io::stdout()).map(identity) == rustix::fs::fstat(io::stderr()).map(identity)
 }
 
-fn run_program(config: &Config, timeout: Option<Duration>) -> Result<u8> {
-    let vm = announce(Vm::builder(config).start()?);
-    let finished = supervise(&vm, timeout, |vm| {
+fn run_program(vm: &Arc<Vm>, timeout: Option<Duration>) -> Result<u8> {
+    let finished = supervise(vm, timeout, |vm| {
         vm.run_program(Some(io::stdin().as_fd()), io::stdout(), io::stderr())
     });
     let Some(Finished {
@@ -84,17 +93,12 @@ fn run_program(config: &Config, timeout: Option<Duration>) -> Result<u8> {
     Ok(code.and_then(|code| code.try_into().ok()).unwrap_or(FAILED))
 }
 
-fn run_console(config: &Config, timeout: Option<Duration>) -> Result<u8> {
-    let vm = Vm::builder(config)
-        .console_input(duplicate(io::stdin())?)
-        .console_output(File::from(duplicate(io::stdout())?))
-        .start()?;
-    let vm = announce(vm);
+fn run_console(vm: &Arc<Vm>, timeout: Option<Duration>) -> Result<u8> {
     let raw_mode = RawMode::enter(duplicate(io::stdin())?);
     if raw_mode.is_some() {
         notify("connected to the guest's console; Ctrl-] quits");
     }
-    let exit = supervise(&vm, timeout, Vm::wait);
+    let exit = supervise(vm, timeout, Vm::wait);
     drop(raw_mode);
 
     let (message, code) = match exit? {
@@ -105,13 +109,6 @@ fn run_console(config: &Config, timeout: Option<Duration>) -> Result<u8> {
     };
     notify(message);
     Ok(code)
-}
-
-fn announce(vm: Vm) -> Arc<Vm> {
-    if let Some(notice) = vm.pmu_plan().notice() {
-        notify(notice);
-    }
-    Arc::new(vm)
 }
 
 /// Gives `None` after `timeout`. The work has a thread of its own, which is then left behind with

@@ -1,0 +1,21 @@
+//! `tallyvm run --stats`.
+
+use tallyvm::Vm;
+
+use crate::{describe, notify};
+
+/// Prints a line for each vCPU, with KVM's own name for each count.
+pub fn print(vm: &Vm) {
+    for (index, vcpu) in vm.vcpus().iter().enumerate() {
+        let text = match vcpu.statistics().read() {
+            Ok(counts) => {
+                let pairs = counts
+                    .named()
+                    .map(|(name, count)| format!("{name}={count}"));
+                Vec::from_iter(pairs).join(" ")
+            }
+            Err(error) => describe(&error),
+        };
+        notify(format!("vcpu{index}: {text}"));
+    }
+}
