@@ -13,7 +13,12 @@ use crate::tool::{Tool, progress, step};
 use crate::{Lab, Variant};
 
 /// Signing off is for whoever submits the series, and so is the say in MAINTAINERS.
-const CHECKPATCH_OPTIONS: [&str; 3] = ["--strict", "--no-signoff", "--ignore=FILE_PATH_CHANGES"];
+/// checkpatch would have `linux/nmi.h` stand for `asm/nmi.h`, which only some configurations allow.
+const CHECKPATCH_OPTIONS: [&str; 3] = [
+    "--strict",
+    "--no-signoff",
+    "--ignore=FILE_PATH_CHANGES,ARCH_INCLUDE_LINUX",
+];
 
 impl Lab {
     /// Checks that each patch of `kernel-patches/` satisfies `checkpatch.pl --strict`, and unless

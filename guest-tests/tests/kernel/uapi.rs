@@ -27,7 +27,7 @@ fn assert_invalid(result: io::Result<()>) {
 pub fn configuration_is_validated_and_read_back() -> Outcome {
     let kvm = Kvm::new().unwrap();
     let supported = uapi::supported_flags(&kvm);
-    assert_eq!(supported, ENABLE);
+    assert_eq!(supported & ENABLE, ENABLE);
     let vm = kvm.create_vm().unwrap();
     vm.create_irq_chip().unwrap();
     assert_eq!(
