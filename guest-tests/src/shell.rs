@@ -50,6 +50,17 @@ impl Ran {
         self.stdout
     }
 
+    /// One of the counts that `tallyvm run --stats` printed, summed over the vCPUs.
+    #[track_caller]
+    pub fn statistic(&self, name: &str) -> u64 {
+        let words = self.stderr.split_whitespace();
+        let counts = words.filter_map(|word| word.strip_prefix(name)?.strip_prefix('='));
+        let sum = counts
+            .map(|count| count.parse().unwrap())
+            .reduce(u64::saturating_add);
+        sum.unwrap_or_else(|| panic!("no {name}: {self:#?}"))
+    }
+
     /// It exited with `code` and one message of tallyvm's, which has all of `words`.
     #[track_caller]
     pub fn says(self, code: i32, words: &[&str]) -> Self {

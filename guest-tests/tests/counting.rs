@@ -81,3 +81,11 @@ fn with_passthrough() {
         assert_counts_match_bare_metal("--pmu-passthrough")
     });
 }
+
+/// CPU 0 cannot arm, so the moves also turn NMI exiting on and off.
+#[test]
+fn with_nmi_passthrough() {
+    on_host(Host::patched(), || {
+        assert_counts_match_bare_metal("--nmi-passthrough")
+    });
+}

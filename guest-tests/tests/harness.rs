@@ -70,6 +70,11 @@ fn only_the_right_kind_of_host_is_fit() {
     on_host(Host::mediated().lab_only().cpus(1), || {
         assert_eq!(fit(), [false, true, false])
     });
+    on_host(Host::patched().lab_only(), || {
+        assert_eq!(fit(), [false, false, true]);
+        fs::write("/sys/module/kvm/parameters/allow_nmi_passthrough", "N").unwrap();
+        assert_eq!(fit(), [false; 3]);
+    });
     on_host(Host::amd(), || assert_eq!(fit(), [false; 3]));
 }
 

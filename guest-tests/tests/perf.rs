@@ -9,7 +9,8 @@ use tallyvm_guest_tests::{Host, Ran, on_host, sh};
 const EVENTS: &str = "cycles:u,instructions:u,branches:u";
 const PERIOD: u64 = 10_000;
 
-fn assert_perf_works(mode: &str) {
+/// Returns how many PMIs reached the guest without an exit.
+fn assert_perf_works(mode: &str) -> u64 {
     let script = format!(
         "set -e
         perf stat -x, -e {EVENTS} -o stat.csv branch-count
@@ -18,14 +19,16 @@ fn assert_perf_works(mode: &str) {
         busybox dmesg"
     );
     let mut tallyvm = Command::new("tallyvm");
-    tallyvm.args(["run", mode, "--cpus", "2"]);
+    tallyvm.args(["run", mode, "--cpus", "2", "--stats"]);
     for program in ["perf", "busybox", "branch-count"] {
         tallyvm.arg("--file").arg(which::which(program).unwrap());
     }
     for file in ["stat.csv", "period.data", "frequency.data"] {
         tallyvm.args(["--out", file]);
     }
-    let kernel_log = Ran::of(tallyvm.args(["--", "sh", "-c", &script])).succeeds();
+    let ran = Ran::of(tallyvm.args(["--", "sh", "-c", &script]));
+    let direct_pmis = ran.statistic("nmi_direct_pmis");
+    let kernel_log = ran.succeeds();
     assert!(kernel_log.contains("Intel PMU driver"), "{kernel_log}");
     for complaint in ["unchecked MSR access", "unknown reason", "WARNING"] {
         assert!(!kernel_log.contains(complaint), "{kernel_log}");
@@ -56,6 +59,7 @@ fn assert_perf_works(mode: &str) {
         "{samples}"
     );
     assert!(in_the_program("frequency.data") > 0);
+    direct_pmis
 }
 
 #[test]
@@ -70,5 +74,12 @@ fn with_the_mediated_pmu() {
 
 #[test]
 fn with_passthrough() {
-    on_host(Host::patched(), || assert_perf_works("--pmu-passthrough"));
+    let direct_pmis = on_host(Host::patched(), || assert_perf_works("--pmu-passthrough"));
+    assert_eq!(direct_pmis, 0);
+}
+
+#[test]
+fn with_nmi_passthrough() {
+    let direct_pmis = on_host(Host::patched(), || assert_perf_works("--nmi-passthrough"));
+    assert!(direct_pmis >= LONG_LOOP_BRANCHES / PERIOD, "{direct_pmis}");
 }

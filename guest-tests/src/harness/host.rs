@@ -8,7 +8,7 @@ use anyhow::Result;
 use kvm_ioctls::Kvm;
 use serde::{Deserialize, Serialize};
 use tallyvm_lab::{HostKind, Lab, Run, Variant};
-use tallyvm_vpmu::{Backend, Mode, Request};
+use tallyvm_vpmu::{Backend, Mode, Policy, Request};
 
 use super::Errand;
 
@@ -180,7 +180,10 @@ fn kind_of_this_machine() -> Option<HostKind> {
     {
         Backend::Emulated => Some(HostKind::Emulated),
         Backend::Mediated => Some(HostKind::Mediated),
-        Backend::Passthrough => Some(HostKind::Patched),
+        // Tests of the patched host take NMI passthrough for granted.
+        Backend::Passthrough => plan(Mode::NmiPassthrough(Policy::Always))
+            .is_ok()
+            .then_some(HostKind::Patched),
         _ => None,
     }
 }
