@@ -20,6 +20,10 @@ use crate::x86::layout;
 const SLEEP_ENABLE: u8 = 1 << 5;
 const POWER_OFF_COMMAND: u8 = layout::SLEEP_TYPE_OFF << 2 | SLEEP_ENABLE;
 
+/// No error bits, for Linux would blame every stray NMI on them and never hand one to its host.
+/// The bit that is set says that the absent timer 2 has run out, so that nobody waits for it.
+const NMI_STATUS: u8 = 1 << 5;
+
 /// Where Linux tells the BIOS that a reset is warm. `reboot=panic_warm` makes only a panic's so.
 const RESET_FLAG: GuestAddress = GuestAddress(0x472);
 const WARM_RESET: u16 = 0x1234;
@@ -66,6 +70,7 @@ impl Bus {
             (_, Some(register)) => data.fill_with(|| self.console.read(register)),
             // Ready for a command, and not asleep.
             (layout::RESET_PORT | layout::SLEEP_PORT, _) => data.fill(0),
+            (layout::NMI_STATUS_PORT, _) => data.fill(NMI_STATUS),
             _ => data.fill(0xff),
         }
     }

@@ -28,6 +28,7 @@ pub const IO_APIC: u32 = 0xfec0_0000;
 pub const LOCAL_APIC: u32 = 0xfee0_0000;
 pub const KVM_TSS: usize = 0xfffb_d000;
 
+pub const NMI_STATUS_PORT: u16 = 0x61;
 pub const SERIAL_PORT: u16 = 0x3f8;
 pub const SERIAL_PORTS: u8 = 8;
 /// The keyboard controller's command port, so that Linux's `reboot=k` works too.
