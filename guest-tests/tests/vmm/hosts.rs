@@ -11,10 +11,14 @@ use tallyvm_guest_tests::{Host, Ran, on_host, sh};
 
 use crate::amd;
 
+pub fn doctor_json() -> Value {
+    serde_json::from_str(&sh("tallyvm doctor --json").output()).unwrap()
+}
+
 /// Checks the backend of `--pmu` and `--pmu-passthrough`, and that the text report has `words`.
 #[track_caller]
 fn check_doctor(backends: [Option<&str>; 2], words: &str) -> Value {
-    let report: Value = serde_json::from_str(&sh("tallyvm doctor --json").output()).unwrap();
+    let report = doctor_json();
     for (mode, backend) in ["pmu", "pmu-passthrough"].into_iter().zip(backends) {
         let mode = &report["modes"][mode];
         assert_eq!(mode["backend"].as_str(), backend, "{report:#}");
@@ -29,7 +33,7 @@ fn check_doctor(backends: [Option<&str>; 2], words: &str) -> Value {
 
 /// With a loud console, no output shows that the guest never ran.
 #[track_caller]
-fn check_refused(flags: &str, words: &[&str]) {
+pub fn check_refused(flags: &str, words: &[&str]) {
     let ran = sh(&format!(
         "tallyvm run --cmdline 'debug earlyprintk=ttyS0' {flags}"
     ));
@@ -41,10 +45,12 @@ fn without_a_pmu_without_permission_and_without_kvm() {
     on_host(amd(), || {
         check_refused("--pmu", &["no PMU", "bare metal"]);
         check_refused("--pmu-passthrough", &["no PMU"]);
+        check_refused("--nmi-passthrough", &["no PMU"]);
         check_refused("--cpus 2 --pin 999,0", &["CPU 999", "choose another"]);
         let report = check_doctor([None, None], "PEBS");
         assert_eq!(report["modes"]["none"]["available"], true);
         assert_eq!(report["counters"], Value::Null);
+        assert_eq!(report["nmi"]["findings"][0]["name"], "not-intel");
 
         fs::set_permissions("/dev/kvm", Permissions::from_mode(0o600)).unwrap();
         Ran::of(Command::new("tallyvm").arg("run").uid(65534).gid(65534))
@@ -57,6 +63,7 @@ fn without_a_pmu_without_permission_and_without_kvm() {
         );
         let report = check_doctor([None, None], "cannot run guests");
         assert_eq!(report["modes"]["none"]["available"], false);
+        assert_eq!(report["nmi"], Value::Null);
     });
 }
 
@@ -125,7 +132,7 @@ fn a_pmu_that_kvm_has_switched_off_is_named() {
 }
 
 #[test]
-fn the_patched_kernel_offers_every_mode_without_a_notice() {
+fn the_patched_kernel_offers_passthrough_without_a_notice() {
     on_host(Host::patched().cpus(1), || {
         sh("tallyvm run --pmu-passthrough -- true").gives(0, "", "");
         check_doctor([Some("mediated"), Some("passthrough")], "yes (passthrough)");

@@ -13,7 +13,7 @@ fn config(program: Program) -> ConfigBuilder {
     Config::builder(env::var_os("TALLYVM_KERNEL").unwrap()).program(program)
 }
 
-fn status_field(thread: impl std::fmt::Display, name: &str) -> String {
+pub fn status_field(thread: impl std::fmt::Display, name: &str) -> String {
     let status = fs::read_to_string(format!("/proc/{thread}/status")).unwrap();
     let value = status.lines().find_map(|line| line.strip_prefix(name));
     value.unwrap().trim().into()

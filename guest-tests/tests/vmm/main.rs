@@ -3,6 +3,7 @@
 mod boot;
 mod hosts;
 mod library;
+mod nmi;
 mod program;
 mod shell;
 mod terminal;

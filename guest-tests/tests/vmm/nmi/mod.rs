@@ -1,0 +1,6 @@
+//! NMI passthrough, with Linux guests.
+
+mod fitness;
+mod owners;
+mod pmis;
+mod puppet;

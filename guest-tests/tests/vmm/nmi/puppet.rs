@@ -1,0 +1,88 @@
+//! A guest that runs `nmi-puppet`, whose orders are listed in its source.
+
+use std::env;
+use std::io::{self, BufRead, BufReader, Lines, PipeReader, PipeWriter, Write};
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+
+use tallyvm::pmu::{Mode, Policy, Request, nmi};
+use tallyvm::{Config, Finished, Program, Vm};
+use tallyvm_guest_tests::NO_THROTTLING;
+use tallyvm_guest_tests::pmu::cost::{BRANCHES, PERIOD};
+
+/// The PMIs of the order `sample`.
+pub const PMIS: u64 = BRANCHES / PERIOD;
+/// What Linux logs of an NMI that none of its handlers claims.
+pub const UNKNOWN_NMI: &str = "NMI received for unknown reason";
+
+pub struct Puppet {
+    pub vm: Arc<Vm>,
+    orders: PipeWriter,
+    answers: Lines<BufReader<PipeReader>>,
+    session: JoinHandle<Finished>,
+}
+
+pub fn stock_kernel() -> PathBuf {
+    env::var_os("TALLYVM_KERNEL").unwrap().into()
+}
+
+impl Puppet {
+    /// Boots a guest with a vCPU on each of `host_cpus`, and empties its log.
+    pub fn start(kernel: PathBuf, policy: Policy, host_cpus: &[usize], cmdline: &str) -> Self {
+        let config = Config::builder(kernel)
+            .cmdline(format!("{NO_THROTTLING} loglevel=0 {cmdline}"))
+            .cpus(host_cpus.len().try_into().unwrap())
+            .pin(host_cpus.iter().copied())
+            .pmu(Request::new(Mode::NmiPassthrough(policy)))
+            .program(Program::new("nmi-puppet"));
+        let vm = Arc::new(Vm::builder(&config.build().unwrap()).start().unwrap());
+        let ((input, orders), (answers, output)) = (io::pipe().unwrap(), io::pipe().unwrap());
+        let shared = Arc::clone(&vm);
+        let session = move || shared.run_program(Some(input.as_fd()), output, io::stderr());
+        let mut puppet = Self {
+            vm,
+            orders,
+            answers: BufReader::new(answers).lines(),
+            session: thread::spawn(|| session().unwrap()),
+        };
+        let log = puppet.take_log();
+        assert!(!log.contains(UNKNOWN_NMI), "{log}");
+        puppet
+    }
+
+    pub fn ask(&mut self, order: &str) -> String {
+        (self.orders.write_all(format!("{order}\n").as_bytes())).unwrap();
+        self.answers.next().expect("the guest has ended").unwrap()
+    }
+
+    #[track_caller]
+    pub fn tell(&mut self, order: &str) {
+        assert_eq!(self.ask(order), "ok");
+    }
+
+    /// What the guest's kernel has logged since the last call.
+    pub fn take_log(&mut self) -> String {
+        serde_json::from_str(&self.ask("log")).unwrap()
+    }
+
+    /// Ends the order `spin`. Returns the PMIs that were due, and those that were handled.
+    pub fn rest(&mut self) -> (u64, u64) {
+        let answer = self.ask("rest");
+        let (due, handled) = answer.split_once(' ').unwrap();
+        (due.parse().unwrap(), handled.parse().unwrap())
+    }
+
+    pub fn counts(&self, vcpu: usize) -> nmi::Counts {
+        self.vm.vcpus()[vcpu].statistics().read().unwrap().nmi
+    }
+
+    /// Ends the guest, which must have nothing left to say about NMIs.
+    pub fn finish(mut self) {
+        let log = self.take_log();
+        assert!(!log.contains("NMI"), "{log}");
+        drop(self.orders);
+        assert!(self.session.join().unwrap().status.success());
+    }
+}
