@@ -16,6 +16,8 @@ pub const BRANCHES: u64 = 100_000;
 pub const PERIOD: u64 = 100;
 /// The CPUID instructions in [`Costs::exits`].
 pub const EXITS: u64 = 1000;
+/// Each reading is the median of this many runs.
+pub const RUNS: usize = 5;
 
 /// Meter readings from one system, bare metal or guest.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -24,29 +26,34 @@ pub struct Costs {
     pub counting: Reading,
     /// Program A.1 with a PMI every [`PERIOD`] branches.
     pub sampling: Reading,
-    /// How often the system's own NMI handler ran during `sampling`.
+    /// How often the system's own NMI handler ran, in all [`RUNS`] runs of `sampling`.
     pub nmis_handled: u64,
     /// How often that handler found an overflow.
     pub pmis_handled: u64,
     /// [`EXITS`] CPUID instructions, with no counter running.
     pub exits: Reading,
+    /// The same with a counter running, ready to interrupt.
+    pub exits_while_counting: Reading,
 }
 
 impl Costs {
     /// Measures the system that this runs on. It must have the physical CPU to itself, and
     /// perf's throttling off.
     pub fn measure() -> Self {
-        // The first run pays for page faults, in the guest and in the host.
-        program_a1(PERIOD);
-        let counting = program_a1(2 * BRANCHES);
+        let counting = median_of(|| program_a1(2 * BRANCHES));
         let (nmis, pmis) = (interrupts("NMI:"), interrupts("PMI:"));
-        let sampling = program_a1(PERIOD);
+        let sampling = median_of(|| program_a1(PERIOD));
         Self {
             counting,
             sampling,
             nmis_handled: interrupts("NMI:") - nmis,
             pmis_handled: interrupts("PMI:") - pmis,
-            exits: Reading::of(|| (0..EXITS).for_each(|_| _ = black_box(__cpuid(0)))),
+            exits: median_of(cpuid_exits),
+            exits_while_counting: median_of(|| {
+                let mut reading = Reading::default();
+                Event::user_branches(2 * BRANCHES).count(&mut || reading = cpuid_exits());
+                reading
+            }),
         }
     }
 
@@ -59,6 +66,17 @@ impl Costs {
     pub fn per_exit(&self, count: impl Fn(&Reading) -> u64) -> f64 {
         count(&self.exits) as f64 / EXITS as f64
     }
+}
+
+/// Page faults and the system's own housekeeping land in some runs, and dwarf a few PMIs.
+fn median_of(run: impl Fn() -> Reading) -> Reading {
+    let mut readings = [(); RUNS].map(|()| run());
+    readings.sort_by_key(|reading| reading.instructions);
+    readings[RUNS / 2]
+}
+
+fn cpuid_exits() -> Reading {
+    Reading::of(|| (0..EXITS).for_each(|_| _ = black_box(__cpuid(0))))
 }
 
 fn program_a1(period: u64) -> Reading {
