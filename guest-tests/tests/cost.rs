@@ -27,12 +27,61 @@ fn to_one_decimal(value: f64) -> f64 {
     (value * 10.0).round() / 10.0
 }
 
-#[test]
-fn passthrough_meets_its_targets_and_no_mode_loses_a_pmi() {
-    let bare_metal = on_host(Host::patched().lab_only(), || {
+fn on_bare_metal(host: Host) -> Costs {
+    on_host(host.lab_only(), || {
         pin_thread(0, 1);
         Costs::measure()
-    });
+    })
+}
+
+fn slowdown(costs: &Costs, bare_metal: &Costs) -> f64 {
+    costs.per_pmi(instructions) / bare_metal.per_pmi(instructions)
+}
+
+/// Prints the table, whose first row is bare metal, and checks that no mode loses a PMI.
+fn report(host: &str, modes: &[(&str, Costs)]) {
+    println!("simulated, {host:7}  ----------- per PMI -----------    -- per CPUID --");
+    println!("              PMIs  exits   MSRs  instructions  ratio   MSRs  instructions");
+    for (name, costs) in modes {
+        println!(
+            "{name:12}{:6}{:7.1}{:7.1}{:14.0}{:7.2}{:7.1}{:14.0}",
+            costs.sampling.pmis,
+            costs.per_pmi(exits),
+            costs.per_pmi(Reading::msr_accesses),
+            costs.per_pmi(instructions),
+            slowdown(costs, &modes[0].1),
+            costs.per_exit(Reading::msr_accesses),
+            costs.per_exit(instructions),
+        );
+    }
+
+    let in_all_runs = RUNS as u64 * BRANCHES / PERIOD;
+    for (name, costs) in modes {
+        assert_eq!(costs.counting.pmis, 0, "{name}");
+        assert_eq!(costs.sampling.pmis, BRANCHES / PERIOD, "{name}");
+        assert_eq!(costs.nmis_handled, in_all_runs, "{name}");
+        assert_eq!(costs.pmis_handled, in_all_runs, "{name}");
+    }
+}
+
+fn assert_targets(bare_metal: &Costs, passthrough: &Costs, nmi: &Costs) {
+    assert!(to_one_decimal(passthrough.per_pmi(exits)) <= 2.0);
+    assert!(passthrough.per_pmi(Reading::msr_accesses) <= 12.0);
+    assert!(slowdown(passthrough, bare_metal) <= 3.0);
+
+    assert_eq!(to_one_decimal(nmi.per_pmi(exits)), 1.0);
+    assert!(slowdown(nmi, bare_metal) <= 1.8);
+    for (with, without) in [
+        (nmi.exits, passthrough.exits),
+        (nmi.exits_while_counting, passthrough.exits_while_counting),
+    ] {
+        assert!(with.instructions * 100 <= without.instructions * 105);
+    }
+}
+
+#[test]
+fn passthrough_meets_its_targets_and_no_mode_loses_a_pmi() {
+    let bare_metal = on_bare_metal(Host::patched());
     let emulated = in_guest(Host::emulated(), "--pmu");
     let mediated = in_guest(Host::mediated(), "--pmu");
     let passthrough = in_guest(Host::patched(), "--pmu-passthrough");
@@ -44,42 +93,25 @@ fn passthrough_meets_its_targets_and_no_mode_loses_a_pmi() {
         ("passthrough", passthrough),
         ("NMI", nmi),
     ];
-    let slowdown = |costs: &Costs| costs.per_pmi(instructions) / bare_metal.per_pmi(instructions);
+    report("xAPIC", &modes);
 
-    println!("simulated counts    ----------- per PMI -----------    -- per CPUID --");
-    println!("              PMIs  exits   MSRs  instructions  ratio   MSRs  instructions");
-    for (name, costs) in &modes {
-        println!(
-            "{name:12}{:6}{:7.1}{:7.1}{:14.0}{:7.2}{:7.1}{:14.0}",
-            costs.sampling.pmis,
-            costs.per_pmi(exits),
-            costs.per_pmi(Reading::msr_accesses),
-            costs.per_pmi(instructions),
-            slowdown(costs),
-            costs.per_exit(Reading::msr_accesses),
-            costs.per_exit(instructions),
-        );
-    }
-
-    for (name, costs) in &modes {
-        assert_eq!(costs.counting.pmis, 0, "{name}");
-        assert_eq!(costs.sampling.pmis, BRANCHES / PERIOD, "{name}");
-        let in_all_runs = RUNS as u64 * BRANCHES / PERIOD;
-        assert_eq!(costs.nmis_handled, in_all_runs, "{name}");
-        assert_eq!(costs.pmis_handled, in_all_runs, "{name}");
-    }
-    assert!(to_one_decimal(passthrough.per_pmi(exits)) <= 2.0);
-    assert!(passthrough.per_pmi(Reading::msr_accesses) <= 12.0);
-    assert!(slowdown(&passthrough) <= 3.0);
+    assert_targets(&bare_metal, &passthrough, &nmi);
     let msrs_per_exit = |costs: &Costs| to_one_decimal(costs.per_exit(Reading::msr_accesses));
     assert!(msrs_per_exit(&passthrough) <= msrs_per_exit(&emulated));
+}
 
-    assert_eq!(to_one_decimal(nmi.per_pmi(exits)), 1.0);
-    assert!(slowdown(&nmi) <= 1.8);
-    let within_5_percent = |a: Reading, b: Reading| a.instructions * 100 <= b.instructions * 105;
-    assert!(within_5_percent(nmi.exits, passthrough.exits));
-    assert!(within_5_percent(
-        nmi.exits_while_counting,
-        passthrough.exits_while_counting
-    ));
+#[test]
+fn passthrough_meets_its_targets_on_an_x2apic_host() {
+    let host = || Host::patched().x2apic();
+    let bare_metal = on_bare_metal(host());
+    let passthrough = in_guest(host(), "--pmu-passthrough");
+    let nmi = in_guest(host(), "--nmi-passthrough");
+    let modes = [
+        ("bare metal", bare_metal),
+        ("passthrough", passthrough),
+        ("NMI", nmi),
+    ];
+    report("x2APIC", &modes);
+
+    assert_targets(&bare_metal, &passthrough, &nmi);
 }
