@@ -11,7 +11,7 @@
 //! | `spin CPU PERIOD` | Samples there in the background | `ok` |
 //! | `rest` | Ends that | The PMIs that were due, and those that the kernel handled |
 //! | `backtrace` | Has the kernel send its other CPUs an NMI | `ok` |
-//! | `hasten CPU` | Makes the NMI watchdog's counter there overflow | `ok` |
+//! | `wrmsr CPU MSR VALUE` | Writes an MSR there | `ok` |
 //! | `log` | Empties the kernel's log | The log, as a JSON string |
 
 use std::arch::asm;
@@ -25,10 +25,6 @@ use tallyvm_guest_tests::pmu::event::Event;
 use tallyvm_guest_tests::pmu::workload::known_loop;
 use tallyvm_guest_tests::pmu::{msr, pin_thread};
 use tallyvm_nmi::Guard;
-
-/// The fixed counter for cycles, which the watchdog gets.
-const WATCHDOG_COUNTER: u32 = msr::FIXED_CTR0 + 1;
-const ABOUT_TO_OVERFLOW: u64 = (1 << 48) - 100;
 
 /// A thread that samples until its channel closes.
 struct Spinner(Sender<()>, JoinHandle<String>);
@@ -112,8 +108,8 @@ impl Puppet {
             }
             ["rest"] if let Some(spinner) = self.spinner.take() => return Ok(spinner.rest()),
             ["backtrace"] => fs::write("/proc/sysrq-trigger", "l")?,
-            ["hasten", cpu] => {
-                msr::Device::open(cpu.parse()?)?.write(WATCHDOG_COUNTER, ABOUT_TO_OVERFLOW)?;
+            ["wrmsr", cpu, index, value] => {
+                msr::Device::open(cpu.parse()?)?.write(index.parse()?, value.parse()?)?;
             }
             ["log"] => return Ok(serde_json::to_string(&take_log())?),
             _ => anyhow::bail!("cannot {order}"),

@@ -127,6 +127,13 @@ fn a_guest_that_does_not_finish_is_explained() {
             ],
         );
         sh("tallyvm run -- poweroff -f").says(125, &["powered off before the program"]);
+        for (arguments, code) in [("--timeout 0.1 -- sleep 9", 124), ("-- reboot -f", 125)] {
+            let ran = sh(&format!("tallyvm run --stats {arguments}"));
+            assert!(
+                ran.code == Some(code) && ran.stderr.contains("tallyvm: vcpu0: exits="),
+                "{ran:#?}"
+            );
+        }
         sh("tallyvm run --cmdline initcall_blacklist=virtio_vsock_init -- true").says(
             125,
             &["CONFIG_VIRTIO_VSOCKETS", "cannot reach the host over vsock"],

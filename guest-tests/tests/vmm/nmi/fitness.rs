@@ -105,6 +105,21 @@ fn what_keeps_kvm_from_offering_it_is_named() {
     });
 }
 
+#[test]
+fn a_veto_and_a_hidden_sysfs_are_named() {
+    on_host(Host::switchable(), || {
+        let veto = "/sys/module/lab_nmi/parameters/veto";
+        fs::write(veto, "1").unwrap();
+        check_unfit(&[("untracked-handler", "unload")]);
+        check_refused("--nmi-passthrough", &["`lab_veto`"]);
+        fs::write(veto, "0").unwrap();
+        check_fit(json!([1]), "1");
+
+        sh("mount -t tmpfs none /sys").output();
+        check_unfit(&[("no-sysfs", "mount sysfs")]);
+    });
+}
+
 /// The host CPUs on which each of two vCPUs may run.
 fn affinities(pin: &[usize]) -> Vec<String> {
     let config = Config::builder(stock_kernel()).cpus(2).pmu(request());

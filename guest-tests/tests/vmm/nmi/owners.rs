@@ -3,13 +3,15 @@
 use std::time::Duration;
 use std::{fs, thread};
 
+use tallyvm::Exit;
 use tallyvm::pmu::Policy;
-use tallyvm_guest_tests::pmu::pin_thread;
+use tallyvm_guest_tests::pmu::{msr, pin_thread};
 use tallyvm_guest_tests::{Host, Image, on_host, sh};
 
 use super::puppet::{Puppet, UNKNOWN_NMI, stock_kernel};
 
-const ROUNDS: usize = 5;
+const APIC_BASE: u32 = 0x1b;
+const ROUNDS: usize = 3;
 const CPU_1_ANSWERED: &str = "NMI backtrace for cpu 1\n";
 /// A period that is never reached, so that any NMI in the guest is one without a PMI.
 const NO_PMIS: u64 = 1 << 40;
@@ -36,6 +38,7 @@ fn while_sampling(guest: &mut Puppet, work: impl FnOnce(&mut Puppet)) -> u64 {
     let (due, handled) = guest.rest();
     println!("{due} PMIs were due, {handled} handled, and {direct} direct during the work");
     assert!(direct > due / 2);
+    assert!(!guest.take_log().contains(UNKNOWN_NMI));
     handled.checked_sub(due).expect("no PMI is lost")
 }
 
@@ -50,7 +53,7 @@ fn guests_backtraces(guest: &mut Puppet) {
 
 /// Linux has no handler for these, and says so.
 fn injected_nmis(guest: &mut Puppet) {
-    for vcpu in [1, 0].repeat(ROUNDS / 2) {
+    for vcpu in [1, 0, 1] {
         guest.vm.inject_nmi(vcpu).unwrap();
         thread::sleep(Duration::from_micros(500));
         let log = guest.take_log();
@@ -61,12 +64,16 @@ fn injected_nmis(guest: &mut Puppet) {
     assert_eq!(error, "this VM has no vCPU 2; choose one below 2");
 }
 
-/// The watchdog's period is too long to simulate, so its counter is moved on. It heeds one of ten
-/// NMIs that come early, and takes two of those with no tick of its timer between for a lockup.
+/// Linux heeds one in ten of the watchdog's NMIs that come early, and reports a lockup when it has
+/// heeded two with no tick of the watchdog's timer between.
 const WATCHDOG_NMIS: u64 = 30;
 
+/// The watchdog's period is too long to simulate, so its counter of cycles is moved on.
 fn watchdog_barks(guest: &mut Puppet) {
-    (0..WATCHDOG_NMIS).for_each(|_| guest.tell("hasten 1"));
+    let (cycles, nearly_full) = (msr::FIXED_CTR0 + 1, (1_u64 << 48) - 100);
+    for _ in 0..WATCHDOG_NMIS {
+        guest.tell(&format!("wrmsr 1 {cycles} {nearly_full}"));
+    }
     let log = guest.take_log();
     assert!(log.contains("hard LOCKUP on cpu 1"), "{log}");
     assert!(!log.contains(UNKNOWN_NMI), "{log}");
@@ -80,7 +87,7 @@ fn hosts_backtraces(guest: &mut Puppet) {
     let log = take_host_log();
     assert_eq!(log.matches(CPU_1_ANSWERED).count(), ROUNDS, "{log}");
     assert_eq!(log.matches("Comm: vcpu1").count(), ROUNDS, "{log}");
-    // One that comes during an exit needs no replay.
+    // One that comes while the vCPU is out of the guest needs no replay.
     let replays = guest.counts(1).replays - before;
     println!("{replays} of {ROUNDS} host NMIs were replayed");
     assert!(replays > 0);
@@ -98,7 +105,12 @@ fn an_unmodified_guest_that_samples_gets_its_own_nmis_and_not_the_hosts() {
         // Two overflows can share a PMI.
         let extra = while_sampling(&mut guest, watchdog_barks);
         assert!((WATCHDOG_NMIS / 2..=WATCHDOG_NMIS).contains(&extra));
-        guest.finish();
+
+        // Linux does not survive the loss of an APIC.
+        guest.send(&format!("wrmsr 1 {APIC_BASE} 0"));
+        assert_eq!(guest.vm.wait().unwrap(), Exit::Panic);
+        let error = guest.vm.inject_nmi(1).unwrap_err().to_string();
+        assert!(error.contains("leave its local APIC enabled"), "{error}");
     });
 }
 

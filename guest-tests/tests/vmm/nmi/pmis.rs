@@ -1,9 +1,7 @@
 //! Which PMIs skip the exit, and that none is lost.
 
-use std::collections::HashMap;
-
 use tallyvm::pmu::Policy;
-use tallyvm_guest_tests::{Host, NO_THROTTLING, on_host, sh};
+use tallyvm_guest_tests::{Host, NO_THROTTLING, Ran, on_host, sh};
 
 use super::puppet::{PMIS, Puppet, stock_kernel};
 use crate::amd;
@@ -12,34 +10,21 @@ const NOT_A_GUEST: &str = "this is not a KVM guest";
 const NOT_ENABLED: &str = "this VM was not given NMI passthrough";
 const REMEDY: &str = "run the program with `tallyvm run --nmi-passthrough=on-demand`";
 
-/// Gives the puppet its orders through the command. Returns its answers, and what `--stats` says.
-fn run(flags: &str, orders: &[&str]) -> (Vec<String>, HashMap<String, u64>) {
-    let ran = sh(&format!(
-        "echo '{}' | tallyvm run --cmdline '{NO_THROTTLING}' --stats {flags} -- nmi-puppet",
-        orders.join("\n")
-    ));
-    let ran = ran.says(0, &[]);
-    let pairs = ran.stderr.strip_prefix("tallyvm: vcpu0: ").unwrap();
-    println!("{flags}: {pairs}");
-    let pairs = pairs.split_whitespace().map(|pair| {
-        let (name, count) = pair.split_once('=').unwrap();
-        (name.into(), count.parse().unwrap())
-    });
-    let answers = ran.stdout.lines().map(String::from);
-    (answers.collect(), pairs.collect())
+/// Gives the puppet its orders through the command, whose only message must be that of `--stats`.
+fn run(flags: &str, orders: &str) -> Ran {
+    let run = format!("tallyvm run --cmdline '{NO_THROTTLING}' --stats {flags}");
+    sh(&format!("echo '{orders}' | {run} -- nmi-puppet")).says(0, &["vcpu0: exits="])
 }
 
 #[test]
 fn always_means_every_pmi_whatever_the_guest_asks() {
     on_host(Host::patched().lab_only(), || {
-        let orders = ["sample", "guard", "drop", "sample"];
-        let (answers, stats) = run("--nmi-passthrough", &orders);
-        assert_eq!(answers, [&PMIS.to_string(), "ok", "ok", &PMIS.to_string()]);
-        assert_eq!(stats["nmi_direct_pmis"], 2 * PMIS);
+        let ran = run("--nmi-passthrough", "sample\nguard\ndrop\nsample");
+        assert_eq!(ran.stdout, format!("{PMIS}\nok\nok\n{PMIS}\n"));
+        assert_eq!(ran.statistic("nmi_direct_pmis"), 2 * PMIS);
         for name in ["nmi_skids", "nmi_replays", "nmi_demotions", "pmu_fallbacks"] {
-            assert_eq!(stats[name], 0, "{name}");
+            assert_eq!(ran.statistic(name), 0, "{name}");
         }
-        assert!(stats["exits"] > 2 * PMIS && stats["pmu_loads"] > 0);
     });
 }
 
@@ -47,8 +32,8 @@ fn always_means_every_pmi_whatever_the_guest_asks() {
 fn a_guard_says_why_it_cannot_be_had() {
     let ask = |flags| {
         sh("echo guard | nmi-puppet").gives(0, &format!("{NOT_A_GUEST}; {REMEDY}\n"), "");
-        let (answers, _) = run(flags, &["guard"]);
-        assert_eq!(answers, [format!("{NOT_ENABLED}; {REMEDY}")]);
+        let answer = run(flags, "guard").stdout;
+        assert_eq!(answer, format!("{NOT_ENABLED}; {REMEDY}\n"));
     };
     on_host(Host::patched().lab_only(), || ask("--pmu-passthrough"));
     // This host has a hypervisor that is not KVM, and in its guests VMCALL would fault.

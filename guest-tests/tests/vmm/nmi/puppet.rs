@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 use tallyvm::pmu::{Mode, Policy, Request, nmi};
-use tallyvm::{Config, Finished, Program, Vm};
+use tallyvm::{Config, Finished, Program, Result, Vm};
 use tallyvm_guest_tests::NO_THROTTLING;
 use tallyvm_guest_tests::pmu::cost::{BRANCHES, PERIOD};
 
@@ -21,7 +21,7 @@ pub struct Puppet {
     pub vm: Arc<Vm>,
     orders: PipeWriter,
     answers: Lines<BufReader<PipeReader>>,
-    session: JoinHandle<Finished>,
+    session: JoinHandle<Result<Finished>>,
 }
 
 pub fn stock_kernel() -> PathBuf {
@@ -45,16 +45,24 @@ impl Puppet {
             vm,
             orders,
             answers: BufReader::new(answers).lines(),
-            session: thread::spawn(|| session().unwrap()),
+            session: thread::spawn(session),
         };
         let log = puppet.take_log();
         assert!(!log.contains(UNKNOWN_NMI), "{log}");
         puppet
     }
 
-    pub fn ask(&mut self, order: &str) -> String {
+    /// Gives an order without waiting for its answer.
+    pub fn send(&mut self, order: &str) {
         (self.orders.write_all(format!("{order}\n").as_bytes())).unwrap();
-        self.answers.next().expect("the guest has ended").unwrap()
+    }
+
+    pub fn ask(&mut self, order: &str) -> String {
+        self.send(order);
+        match self.answers.next() {
+            Some(answer) => answer.unwrap(),
+            None => panic!("no answer to {order}:\n{}", self.vm.console_tail()),
+        }
     }
 
     #[track_caller]
@@ -83,6 +91,6 @@ impl Puppet {
         let log = self.take_log();
         assert!(!log.contains("NMI"), "{log}");
         drop(self.orders);
-        assert!(self.session.join().unwrap().status.success());
+        assert!(self.session.join().unwrap().unwrap().status.success());
     }
 }
