@@ -4,40 +4,32 @@
 //! function therefore must not use the heap, statics that change, or the C library. It shares one
 //! [`Mailbox`] with the test, which costs no exit and so leaves the PMU state where it is.
 
+use std::cell::Cell;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, mpsc};
-use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, OnceLock, mpsc};
+use std::thread;
+use std::time::{Duration, Instant};
 
-use kvm_bindings::{
-    CpuId, KVM_MAX_CPUID_ENTRIES, KVM_MEM_READONLY, kvm_dtable, kvm_regs, kvm_segment,
-    kvm_userspace_memory_region,
-};
+use kvm_bindings::{CpuId, KVM_CAP_HALT_POLL, KVM_MAX_CPUID_ENTRIES, kvm_enable_cap, kvm_msi};
 use kvm_ioctls::{Kvm, VcpuExit, VcpuFd, VmFd};
 use tallyvm_guest_tests::in_lab;
 use tallyvm_guest_tests::pmu::pin_thread;
 use tallyvm_vpmu::{Counts, Host, Mode, Request, Statistics};
-use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
+use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
 
 use crate::guest::{self, Mailbox, Routine};
+use crate::kernel_log::{KernelLog, UNKNOWN_NMI};
+use crate::machine::{MAILBOX, create_memory, enter_long_mode};
+use crate::{Outcome, apic, ensure};
 
-const PAGE: u64 = 4096;
-const LARGE_PAGE: u64 = 2 << 20;
+/// What the host logs for an interrupt that it never asked for.
+const STRAY_INTERRUPTS: [&str; 3] = [UNKNOWN_NMI, "No irq handler", "Spurious "];
+/// A guest that takes longer than this has halted for good.
+const PATIENCE: Duration = Duration::from_secs(2);
 
-const GDT: u64 = 0x1000;
-const IDT: u64 = 0x2000;
-pub const MAILBOX: u64 = 0x3000;
-const PAGE_TABLES: u64 = 0x10000;
-const RAM_SIZE: u64 = LARGE_PAGE;
-const IMAGE: u64 = RAM_SIZE;
-
-const CODE_SELECTOR: u16 = 8;
-const DATA_SELECTOR: u16 = 16;
-
-unsafe extern "C" {
-    // The linker's marks for the ends of this executable's image.
-    static __executable_start: u8;
-    static _end: u8;
+thread_local! {
+    /// The mode of [`Options::passthrough`], so that a test can repeat scenarios in another.
+    pub static MODE: Cell<Mode> = const { Cell::new(Mode::Passthrough) };
 }
 
 /// How to build a [`BareVm`].
@@ -55,7 +47,7 @@ pub struct Options {
 impl Options {
     pub fn passthrough(argument: u64) -> Self {
         Self {
-            mode: Mode::Passthrough,
+            mode: MODE.get(),
             cpu: crate::GUEST_CPU,
             argument,
             hide_a_counter: false,
@@ -64,23 +56,43 @@ impl Options {
 }
 
 pub struct BareVm {
-    vcpu_thread: Option<JoinHandle<()>>,
+    mode: Mode,
+    /// How the vCPU's thread ended, as it reports and once that is received.
+    report: Mutex<mpsc::Receiver<Outcome>>,
+    end: OnceLock<Outcome>,
     thread_id: libc::pid_t,
     statistics: Statistics,
+    log: KernelLog,
     vm: VmFd,
     memory: Arc<GuestMemoryMmap>,
 }
 
 impl BareVm {
     pub fn start(options: Options, routine: Routine) -> Self {
+        Self::start_with_vmm(options, routine, |_| ())
+    }
+
+    /// Runs `vmm` on the vCPU's thread whenever the routine [calls](guest::call_vmm) it.
+    pub fn start_with_vmm(
+        options: Options,
+        routine: Routine,
+        vmm: impl FnMut(&VcpuFd) + Send + 'static,
+    ) -> Self {
+        let log = KernelLog::from_now();
         let kvm = Kvm::new().unwrap();
         let plan = Host::probe(&kvm).plan(&Request::new(options.mode)).unwrap();
         let vm = kvm.create_vm().unwrap();
         vm.create_irq_chip().unwrap();
         plan.configure_vm(&vm).unwrap();
+        // So that a vCPU that halts leaves its CPU at once.
+        let no_halt_polling = kvm_enable_cap {
+            cap: KVM_CAP_HALT_POLL,
+            ..Default::default()
+        };
+        vm.enable_cap(&no_halt_polling).unwrap();
         let memory = Arc::new(create_memory(&vm));
 
-        let mut vcpu = plan.create_vcpu(&vm, 0).unwrap();
+        let vcpu = plan.create_vcpu(&vm, 0).unwrap();
         let mut cpuid = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).unwrap();
         plan.configure_cpuid(&mut cpuid);
         if options.hide_a_counter {
@@ -94,22 +106,23 @@ impl BareVm {
 
         let statistics = Statistics::open(&vcpu).unwrap();
         let (send_id, id) = mpsc::channel();
+        let (send_report, report) = mpsc::channel();
         let memory_in_use = Arc::clone(&memory);
-        let vcpu_thread = thread::spawn(move || {
+        thread::spawn(move || {
             pin_thread(0, options.cpu);
             // SAFETY: gettid has no preconditions.
             send_id.send(unsafe { libc::gettid() }).unwrap();
-            let exit = vcpu.run();
-            assert!(
-                matches!(exit, Ok(VcpuExit::IoOut(guest::DONE_PORT, _))),
-                "the guest crashed: {exit:?}"
-            );
+            let outcome = run(vcpu, vmm);
             drop(memory_in_use);
+            send_report.send(outcome)
         });
         Self {
-            vcpu_thread: Some(vcpu_thread),
+            mode: options.mode,
+            report: Mutex::new(report),
+            end: OnceLock::new(),
             thread_id: id.recv().unwrap(),
             statistics,
+            log,
             vm,
             memory,
         }
@@ -124,6 +137,16 @@ impl BareVm {
         self.vm.create_vcpu(1).unwrap()
     }
 
+    /// Sends the guest an NMI as a device would.
+    pub fn send_nmi(&self) {
+        let message = kvm_msi {
+            address_lo: apic::XAPIC_BASE.try_into().unwrap(),
+            data: apic::AS_NMI,
+            ..Default::default()
+        };
+        assert_eq!(self.vm.signal_msi(message).unwrap(), 1);
+    }
+
     pub fn thread_id(&self) -> libc::pid_t {
         self.thread_id
     }
@@ -132,27 +155,80 @@ impl BareVm {
         self.statistics.read().unwrap()
     }
 
-    /// Waits until the guest has begun and ended a round of its work.
-    pub fn wait_for_a_round(&self) {
-        let target = self.mailbox().rounds.load(SeqCst) + 2;
-        while self.mailbox().rounds.load(SeqCst) < target {
-            let vcpu_thread = self.vcpu_thread.as_ref().unwrap();
-            assert!(!vcpu_thread.is_finished(), "the guest ended early");
-            thread::sleep(Duration::from_micros(50));
-        }
+    /// The PMIs that the hardware raised as NMIs, which it does only for an armed guest.
+    pub fn armed_pmis(&self) -> u64 {
+        let counts = self.counts().nmi;
+        counts.direct_pmis + counts.skids
     }
 
-    /// Asks the routine to return, and gives the first of its checks that failed.
-    pub fn finish(&mut self) -> Result<(), String> {
+    /// Waits until the guest has begun and ended a round of its work.
+    pub fn wait_for_a_round(&self) {
+        self.wait_for_rounds(1).unwrap();
+    }
+
+    /// Waits for that many whole rounds, unless the guest ends or stalls first.
+    pub fn wait_for_rounds(&self, count: u64) -> Outcome {
+        let rounds = || self.mailbox().rounds.load(SeqCst);
+        let (target, start) = (rounds() + count + 1, Instant::now());
+        while rounds() < target {
+            ensure(start.elapsed() < PATIENCE, "the guest stalled")?;
+            let pause = Duration::from_micros(50).max(start.elapsed() / 100);
+            if self.wait_for_end(pause).is_some() {
+                self.verdict()?;
+                return ensure(rounds() >= target, "the guest ended early");
+            }
+        }
+        Ok(())
+    }
+
+    /// Asks the routine to return, and gives the first thing that went wrong. With NMI passthrough,
+    /// that includes a guest that never had the use of it.
+    pub fn finish(&mut self) -> Outcome {
+        self.stop();
+        self.verdict()?;
+        let wants_arming = matches!(self.mode, Mode::NmiPassthrough(_));
+        ensure(
+            !wants_arming || self.armed_pmis() > 0,
+            "the guest was never armed",
+        )
+    }
+
+    fn stop(&self) {
         self.mailbox().stop.store(true, SeqCst);
-        self.vcpu_thread.take().unwrap().join().unwrap();
-        self.mailbox().verdict()
+        self.wait_for_end(PATIENCE);
+    }
+
+    fn wait_for_end(&self, time: Duration) -> Option<&Outcome> {
+        if let Ok(outcome) = self.report.lock().unwrap().recv_timeout(time) {
+            self.end.set(outcome).unwrap();
+        }
+        self.end.get()
+    }
+
+    fn verdict(&self) -> Outcome {
+        let stray = self.log.find(&STRAY_INTERRUPTS);
+        let host = stray.map(|record| format!("the host logged {record:?}"));
+        let end = self.end.get().cloned();
+        let end = end.unwrap_or(Err("the guest did not end".into()));
+        let faults = [self.mailbox().verdict().err(), end.err(), host];
+        let faults: Vec<_> = faults.into_iter().flatten().collect();
+        ensure(faults.is_empty(), faults.join("; "))
     }
 }
 
 impl Drop for BareVm {
     fn drop(&mut self) {
-        self.mailbox().stop.store(true, SeqCst);
+        self.stop();
+    }
+}
+
+fn run(mut vcpu: VcpuFd, mut vmm: impl FnMut(&VcpuFd)) -> Outcome {
+    loop {
+        match vcpu.run() {
+            Ok(VcpuExit::IoOut(guest::DONE_PORT, _)) => return Ok(()),
+            Ok(VcpuExit::IoOut(guest::VMM_PORT, _)) => vmm(&vcpu),
+            exit => return Err(format!("the guest crashed: {exit:?}")),
+        }
     }
 }
 
@@ -166,127 +242,4 @@ fn mailbox(memory: &GuestMemoryMmap) -> &Mailbox {
 fn hide_a_counter(cpuid: &mut CpuId) {
     let mut entries = cpuid.as_mut_slice().iter_mut();
     entries.find(|entry| entry.function == 0xa).unwrap().eax -= 1 << 8;
-}
-
-fn create_memory(vm: &VmFd) -> GuestMemoryMmap {
-    let ram = (GuestAddress(0), RAM_SIZE.try_into().unwrap());
-    let memory = GuestMemoryMmap::from_ranges(&[ram]).unwrap();
-    let image_start = (&raw const __executable_start) as u64;
-    let image_end = ((&raw const _end) as u64).next_multiple_of(PAGE);
-
-    let ram = kvm_userspace_memory_region {
-        memory_size: RAM_SIZE,
-        userspace_addr: memory.get_host_address(GuestAddress(0)).unwrap() as u64,
-        ..Default::default()
-    };
-    let image = kvm_userspace_memory_region {
-        slot: 1,
-        flags: KVM_MEM_READONLY,
-        guest_phys_addr: IMAGE + image_start % LARGE_PAGE,
-        memory_size: image_end - image_start,
-        userspace_addr: image_start,
-    };
-    for region in [ram, image] {
-        // SAFETY: the vCPU's thread keeps the RAM mapped, and the guest cannot write the image.
-        unsafe { vm.set_user_memory_region(region) }.unwrap();
-    }
-
-    let mut tables = PageTables {
-        memory: &memory,
-        last_table: PAGE_TABLES,
-    };
-    tables.map(0, 0);
-    tables.map(guest::XAPIC_BASE, guest::XAPIC_BASE);
-    let first = image_start / LARGE_PAGE;
-    for page in first..image_end.div_ceil(LARGE_PAGE) {
-        tables.map(page * LARGE_PAGE, IMAGE + (page - first) * LARGE_PAGE);
-    }
-    write_descriptor_tables(&memory);
-    memory
-}
-
-struct PageTables<'a> {
-    memory: &'a GuestMemoryMmap,
-    last_table: u64,
-}
-
-impl PageTables<'_> {
-    const PRESENT_WRITABLE: u64 = 0b11;
-    const LARGE: u64 = 1 << 7;
-
-    fn map(&mut self, address: u64, physical: u64) {
-        let slot = |table: u64, shift: u32| GuestAddress(table + (address >> shift) % 512 * 8);
-        let mut table = PAGE_TABLES;
-        for shift in [39, 30] {
-            let mut entry: u64 = self.memory.read_obj(slot(table, shift)).unwrap();
-            if entry == 0 {
-                self.last_table += PAGE;
-                entry = self.last_table | Self::PRESENT_WRITABLE;
-                self.memory.write_obj(entry, slot(table, shift)).unwrap();
-            }
-            table = entry & !(PAGE - 1);
-        }
-        let entry = physical | Self::PRESENT_WRITABLE | Self::LARGE;
-        self.memory.write_obj(entry, slot(table, 21)).unwrap();
-    }
-}
-
-/// Only the NMI has a handler, so any fault ends the VM.
-fn write_descriptor_tables(memory: &GuestMemoryMmap) {
-    const FLAT_SEGMENTS: [u64; 3] = [0, 0x00af_9b00_0000_ffff, 0x00cf_9300_0000_ffff];
-    const INTERRUPT_GATE: u64 = 0x8e << 40;
-    const NMI_GATE: u64 = IDT + 2 * 16;
-
-    let handler = guest::nmi_entry as *const () as u64;
-    let offset = handler & 0xffff | (handler >> 16) << 48;
-    let gate = [
-        offset | u64::from(CODE_SELECTOR) << 16 | INTERRUPT_GATE,
-        handler >> 32,
-    ];
-    memory.write_obj(FLAT_SEGMENTS, GuestAddress(GDT)).unwrap();
-    memory.write_obj(gate, GuestAddress(NMI_GATE)).unwrap();
-}
-
-fn enter_long_mode(vcpu: &VcpuFd, routine: Routine) {
-    const CR0_PROTECTED_PAGING: u64 = 0x8000_0031;
-    const CR4_PAE_SSE: u64 = 0x620;
-    const EFER_LONG_MODE: u64 = 0x500;
-
-    let data = kvm_segment {
-        limit: u32::MAX,
-        selector: DATA_SELECTOR,
-        type_: 3,
-        present: 1,
-        s: 1,
-        g: 1,
-        ..Default::default()
-    };
-    let table = |base| kvm_dtable {
-        base,
-        limit: 0xfff,
-        ..Default::default()
-    };
-    let mut sregs = vcpu.get_sregs().unwrap();
-    sregs.cs = kvm_segment {
-        selector: CODE_SELECTOR,
-        type_: 11,
-        l: 1,
-        ..data
-    };
-    (sregs.ds, sregs.es, sregs.ss) = (data, data, data);
-    (sregs.gdt, sregs.idt) = (table(GDT), table(IDT));
-    (sregs.cr0, sregs.cr3) = (CR0_PROTECTED_PAGING, PAGE_TABLES);
-    (sregs.cr4, sregs.efer) = (CR4_PAE_SSE, EFER_LONG_MODE);
-    vcpu.set_sregs(&sregs).unwrap();
-
-    let regs = kvm_regs {
-        rip: guest::entry as *const () as u64,
-        rdi: MAILBOX,
-        rsi: routine as usize as u64,
-        // As if `entry` had been called.
-        rsp: RAM_SIZE - 8,
-        rflags: 2,
-        ..Default::default()
-    };
-    vcpu.set_regs(&regs).unwrap();
 }

@@ -2,16 +2,16 @@
 //!
 //! Nothing here may run on the host, where the privileged instructions would fault.
 
-use std::arch::{asm, naked_asm};
+use std::arch::asm;
 use std::panic::Location;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 
 use tallyvm_guest_tests::pmu::msr::GLOBAL_CTRL;
 use tallyvm_guest_tests::pmu::workload::same_count;
 
 pub const DONE_PORT: u16 = 0xf4;
-pub const XAPIC_BASE: u64 = 0xfee0_0000;
+pub const VMM_PORT: u16 = 0xf5;
 
 /// What a guest runs.
 pub type Routine = extern "C" fn(&Mailbox);
@@ -19,9 +19,17 @@ pub type Routine = extern "C" fn(&Mailbox);
 /// The memory that a guest shares with its test.
 #[repr(C)]
 pub struct Mailbox {
-    /// First, for [`nmi_entry`].
     pub nmis: AtomicU64,
+    /// The [`Routine`] that each NMI runs, if not 0.
+    pub nmi_handler: AtomicUsize,
+    pub in_nmi_handler: AtomicBool,
+    /// The NMIs for which a handler found an overflow.
+    pub pmis: AtomicU64,
+    /// The vector of the last maskable interrupt.
+    pub vector: AtomicU64,
     pub argument: AtomicU64,
+    /// For the routine to tell its NMI handler something.
+    pub errand: AtomicU64,
     pub counts_are_exact: AtomicBool,
     pub stop: AtomicBool,
     pub rounds: AtomicU64,
@@ -50,6 +58,17 @@ impl Mailbox {
         }
     }
 
+    /// In the guest: counts a round, and tells whether to do it.
+    pub fn next_round(&self) -> bool {
+        self.rounds.fetch_add(1, SeqCst);
+        !self.stop.load(SeqCst) && self.failed_at.load(SeqCst).is_null()
+    }
+
+    /// In the guest: runs `handler` for each NMI from now on.
+    pub fn on_nmi(&self, handler: Routine) {
+        self.nmi_handler.store(handler as usize, SeqCst);
+    }
+
     /// On the host: the first mismatch.
     pub fn verdict(&self) -> Result<(), String> {
         // SAFETY: only `check` stores here, and its static has the same address on the host.
@@ -65,14 +84,29 @@ impl Mailbox {
 
 pub extern "C" fn entry(mailbox: &Mailbox, routine: Routine) {
     routine(mailbox);
+    end();
+}
+
+pub fn end() -> ! {
     // SAFETY: the test ends the VM at this write.
     unsafe { asm!("out dx, al", "ud2", in("dx") DONE_PORT, options(noreturn)) }
 }
 
-/// Counts an NMI, and leaves the rest to the interrupted routine.
-#[unsafe(naked)]
-pub extern "C" fn nmi_entry() {
-    naked_asm!("lock inc qword ptr [{}]", "iretq", const crate::bare_vm::MAILBOX)
+/// Exits to userspace, which runs the closure that the VM was started with.
+pub fn call_vmm() {
+    // SAFETY: the VMM changes none of the guest's registers.
+    unsafe { asm!("out dx, al", in("dx") VMM_PORT) };
+}
+
+/// Exits as far as KVM's outer run loop.
+pub fn call_kvm() {
+    std::hint::black_box(std::arch::x86_64::__cpuid(0));
+}
+
+pub fn hypercall(mut number: u64) -> i64 {
+    // SAFETY: the tests' hypercalls change only RAX.
+    unsafe { asm!("vmcall", inout("rax") number) };
+    number.cast_signed()
 }
 
 pub fn rdmsr(msr: u32) -> u64 {
@@ -91,7 +125,6 @@ pub fn wrmsr(msr: u32, value: u64) {
 /// then around `spins` passes of a loop with one branch alone.
 ///
 /// A pass of the first loop has [`INSTRUCTIONS_PER_EXIT`] instructions, and of the second, two.
-/// The block is not `nostack`, so the compiler keeps nothing where an NMI's frame would land.
 pub fn count(counters: u64, passes: u64, spins: u64) {
     // SAFETY: every register that changes is declared or restored.
     unsafe {

@@ -1,4 +1,4 @@
-//! `tallyvm_vpmu::uapi` agrees with the patched kernel's own header.
+//! `tallyvm_vpmu::uapi` and `tallyvm_nmi::hypercall` agree with the patched kernel's own headers.
 
 use std::fmt::Write;
 use std::fs;
@@ -6,6 +6,7 @@ use std::mem::offset_of;
 use std::process::Command;
 
 use tallyvm_lab::{Lab, Variant};
+use tallyvm_nmi::hypercall;
 use tallyvm_vpmu::uapi::*;
 
 #[test]
@@ -33,13 +34,24 @@ fn rust_definitions_match_the_patched_header() {
             "KVM_PMU_PASSTHROUGH_ENABLE",
             KVM_PMU_PASSTHROUGH_ENABLE.into(),
         ),
+        ("KVM_PMU_PASSTHROUGH_NMI", KVM_PMU_PASSTHROUGH_NMI.into()),
+        (
+            "KVM_PMU_PASSTHROUGH_NMI_ON_DEMAND",
+            KVM_PMU_PASSTHROUGH_NMI_ON_DEMAND.into(),
+        ),
+        ("KVM_HC_NMI_PASSTHROUGH_START", hypercall::START),
+        ("KVM_HC_NMI_PASSTHROUGH_STOP", hypercall::STOP),
+        ("KVM_HC_UNKNOWN_NMI", hypercall::UNKNOWN_NMI),
         ("KVM_SET_PMU_PASSTHROUGH", KVM_SET_PMU_PASSTHROUGH),
         ("KVM_GET_PMU_PASSTHROUGH", KVM_GET_PMU_PASSTHROUGH),
     ];
     let layout = layout
         .iter()
         .map(|(name, value)| (name.as_str(), *value as u64));
-    let mut source = String::from("#include <stddef.h>\n#include <linux/kvm.h>\n");
+    let mut source = String::new();
+    for header in ["stddef.h", "linux/kvm.h", "linux/kvm_para.h"] {
+        writeln!(source, "#include <{header}>").unwrap();
+    }
     for (name, value) in layout.chain(constants) {
         writeln!(source, r#"_Static_assert({name} == {value}UL, "{name}");"#).unwrap();
     }

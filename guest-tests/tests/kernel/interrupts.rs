@@ -5,30 +5,13 @@ use std::sync::atomic::Ordering::SeqCst;
 use tallyvm_guest_tests::pmu::event::{self, BRANCHES, Event, Target};
 use tallyvm_guest_tests::pmu::msr::*;
 
+use crate::apic::{self, AS_NMI, LVTPC, MASKED, SOFTWARE_ENABLE, SPURIOUS_VECTOR, X2APIC, XAPIC};
 use crate::bare_vm::{BareVm, Options};
-use crate::guest::{Mailbox, XAPIC_BASE, count, rdmsr, wrmsr};
+use crate::guest::{Mailbox, count, rdmsr, wrmsr};
 use crate::{GUEST_CPU, Outcome, beside_the_guest, ensure};
 
-const APIC_BASE_MSR: u32 = 0x1b;
-const X2APIC_ENABLE: u64 = 1 << 10;
-const X2APIC_MSRS: u32 = 0x800;
-
-const SPURIOUS_VECTOR: u32 = 0xf0;
-const SOFTWARE_ENABLE: u32 = 0x1ff;
-const INTERRUPT_COMMAND: u32 = 0x300;
-const LVTPC: u32 = 0x340;
-const AS_NMI: u32 = 0x400;
-const MASKED: u32 = 1 << 16;
-
 const OVERFLOWS: u64 = 20;
-
-fn write_apic(register: u32, value: u32) {
-    if rdmsr(APIC_BASE_MSR) & X2APIC_ENABLE != 0 {
-        return wrmsr(X2APIC_MSRS + (register >> 4), value.into());
-    }
-    // SAFETY: the VM maps the APIC's page at its physical address.
-    unsafe { ((XAPIC_BASE + u64::from(register)) as *mut u32).write_volatile(value) }
-}
+const SAMPLE_BRANCHES: u64 = EVENT_BRANCHES | EVTSEL_OS | EVTSEL_INT | EVTSEL_EN;
 
 /// Overflows counter 0 just before an exit, so that any skid carries the PMI into the host.
 fn nmis_from_an_overflow(mailbox: &Mailbox) -> u64 {
@@ -40,39 +23,33 @@ fn nmis_from_an_overflow(mailbox: &Mailbox) -> u64 {
     mailbox.nmis.load(SeqCst) - before
 }
 
-fn enable_apic(mailbox: &Mailbox) {
-    let apic_mode = mailbox.argument.load(SeqCst);
-    wrmsr(APIC_BASE_MSR, rdmsr(APIC_BASE_MSR) | apic_mode);
-    write_apic(SPURIOUS_VECTOR, SOFTWARE_ENABLE);
-}
-
 extern "C" fn sample(mailbox: &Mailbox) {
-    enable_apic(mailbox);
+    apic::enable(mailbox.argument.load(SeqCst));
     wrmsr(GLOBAL_CTRL, 0);
-    wrmsr(EVTSEL0, EVENT_BRANCHES | EVTSEL_OS | EVTSEL_INT | EVTSEL_EN);
+    wrmsr(EVTSEL0, SAMPLE_BRANCHES);
 
     while mailbox.rounds.fetch_add(1, SeqCst) < OVERFLOWS || !mailbox.stop.load(SeqCst) {
-        write_apic(LVTPC, AS_NMI);
+        apic::write(LVTPC, AS_NMI);
         mailbox.check(nmis_from_an_overflow(mailbox), 1);
         // That PMI has masked the LVTPC.
         mailbox.check(nmis_from_an_overflow(mailbox), 0);
 
-        write_apic(LVTPC, AS_NMI);
-        write_apic(LVTPC, AS_NMI | MASKED);
+        apic::write(LVTPC, AS_NMI);
+        apic::write(LVTPC, AS_NMI | MASKED);
         mailbox.check(nmis_from_an_overflow(mailbox), 0);
     }
 }
 
 pub fn pmis_in_xapic_mode() -> Outcome {
-    BareVm::start(Options::passthrough(0), sample).finish()
+    BareVm::start(Options::passthrough(XAPIC), sample).finish()
 }
 
 pub fn pmis_in_x2apic_mode() -> Outcome {
-    BareVm::start(Options::passthrough(X2APIC_ENABLE), sample).finish()
+    BareVm::start(Options::passthrough(X2APIC), sample).finish()
 }
 
 pub fn pmis_while_the_host_opens_events() -> Outcome {
-    let mut vm = BareVm::start(Options::passthrough(X2APIC_ENABLE), sample);
+    let mut vm = BareVm::start(Options::passthrough(X2APIC), sample);
     for _ in 0..OVERFLOWS {
         vm.wait_for_a_round();
         let event = Event::open(event::attributes(BRANCHES), Target::Cpu(GUEST_CPU)).unwrap();
@@ -85,7 +62,7 @@ pub fn pmis_while_the_host_opens_events() -> Outcome {
 
 /// Overflows on each instruction in turn, from before an NMI's sending to after its handler.
 extern "C" fn sample_around_an_nmi(mailbox: &Mailbox) {
-    enable_apic(mailbox);
+    apic::enable(mailbox.argument.load(SeqCst));
     wrmsr(GLOBAL_CTRL, 0);
     wrmsr(
         EVTSEL0,
@@ -94,35 +71,37 @@ extern "C" fn sample_around_an_nmi(mailbox: &Mailbox) {
 
     for instructions in 1..=OVERFLOWS {
         let before = mailbox.nmis.load(SeqCst);
-        write_apic(LVTPC, AS_NMI);
+        apic::write(LVTPC, AS_NMI);
         wrmsr(PMC0, instructions.wrapping_neg());
         wrmsr(GLOBAL_CTRL, 1);
-        // To APIC ID 0, this vCPU's own.
-        wrmsr(X2APIC_MSRS + (INTERRUPT_COMMAND >> 4), AS_NMI.into());
+        apic::send_nmi_to_self();
         count(1, 1, 1000);
         mailbox.check(mailbox.nmis.load(SeqCst) - before, 2);
     }
 }
 
 pub fn pmis_beside_other_nmis() -> Outcome {
-    BareVm::start(Options::passthrough(X2APIC_ENABLE), sample_around_an_nmi).finish()
+    BareVm::start(Options::passthrough(X2APIC), sample_around_an_nmi).finish()
 }
 
 extern "C" fn write_the_lvtpc(mailbox: &Mailbox) {
     const WRITABLE: u32 = 0x1_17ff;
     let written = |value| {
-        write_apic(LVTPC, value);
-        rdmsr(X2APIC_MSRS + (LVTPC >> 4))
+        apic::write(LVTPC, value);
+        u64::from(apic::read(LVTPC))
     };
-    enable_apic(mailbox);
+    apic::enable(mailbox.argument.load(SeqCst));
     mailbox.check(written(u32::MAX), WRITABLE.into());
-    write_apic(SPURIOUS_VECTOR, 0);
+    apic::write(SPURIOUS_VECTOR, 0);
     mailbox.check(written(AS_NMI), (AS_NMI | MASKED).into());
-    write_apic(SPURIOUS_VECTOR, SOFTWARE_ENABLE);
+    apic::write(SPURIOUS_VECTOR, SOFTWARE_ENABLE);
     mailbox.check(written(AS_NMI), AS_NMI.into());
+    wrmsr(GLOBAL_CTRL, 0);
+    wrmsr(EVTSEL0, SAMPLE_BRANCHES);
+    mailbox.check(nmis_from_an_overflow(mailbox), 1);
 
     while !mailbox.stop.load(SeqCst) {
-        write_apic(LVTPC, AS_NMI);
+        apic::write(LVTPC, AS_NMI);
         mailbox.rounds.fetch_add(1, SeqCst);
     }
 }
@@ -130,7 +109,7 @@ extern "C" fn write_the_lvtpc(mailbox: &Mailbox) {
 /// KVM's general APIC write ends by rebuilding the VM's APIC map if that is stale, which sleeps.
 /// The fast path runs with interrupts off, so the host would log a BUG if it did the same.
 pub fn lvtpc_writes_while_the_apic_map_changes() -> Outcome {
-    let mut vm = BareVm::start(Options::passthrough(X2APIC_ENABLE), write_the_lvtpc);
+    let mut vm = BareVm::start(Options::passthrough(X2APIC), write_the_lvtpc);
     vm.wait_for_a_round();
     let sibling = vm.add_idle_vcpu();
     let apic = sibling.get_lapic().unwrap();

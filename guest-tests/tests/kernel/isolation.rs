@@ -14,6 +14,7 @@ use tallyvm_guest_tests::pmu::workload::{known_loop, same_count};
 use tallyvm_vpmu::Mode;
 use vm_memory::{FileOffset, MmapRegion};
 
+use crate::apic::{self, AS_NMI, LVTPC, X2APIC};
 use crate::bare_vm::{BareVm, Options};
 use crate::guest::{Mailbox, count, rdmsr, wrmsr};
 use crate::{GUEST_CPU, Outcome, TEST_CPU, beside_the_guest, ensure};
@@ -53,11 +54,14 @@ extern "C" fn witness(mailbox: &Mailbox) {
         mailbox.check(rdmsr(msr), 0);
     }
 
-    // A guest can set a status bit only by an overflow.
+    // A guest can set a status bit only by an overflow. It then stays ready for another PMI.
+    apic::enable(X2APIC);
+    apic::write(LVTPC, AS_NMI);
     wrmsr(GLOBAL_CTRL, 0);
-    wrmsr(EVTSEL0 + 1, count_branches);
+    wrmsr(EVTSEL0 + 1, count_branches | EVTSEL_INT);
     wrmsr(PMC0 + 1, u64::MAX);
-    count(OVERFLOWED, 1, 1);
+    count(OVERFLOWED, 1, 1000);
+    apic::write(LVTPC, AS_NMI);
 
     wrmsr(EVTSEL0, count_branches);
     wrmsr(FIXED_CTR_CTRL, fixed_control);
@@ -69,6 +73,7 @@ extern "C" fn witness(mailbox: &Mailbox) {
         count(1, EXITS_PER_ROUND, SPINS_PER_ROUND);
         mailbox.check_count(rdmsr(A_PMC0), EXITS_PER_ROUND + SPINS_PER_ROUND);
         mailbox.check(rdmsr(GLOBAL_STATUS), OVERFLOWED);
+        mailbox.check(mailbox.nmis.load(SeqCst), 1);
         for msr in MARKED {
             mailbox.check(rdmsr(msr), mark(owner, msr));
         }

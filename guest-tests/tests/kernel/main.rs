@@ -3,12 +3,16 @@
 //! A scenario returns what went wrong instead of panicking, so that the same code can be shown to
 //! fail with its mechanism taken out. Scenarios share boots.
 
+mod apic;
 mod bare_vm;
 mod emulation;
+mod gates;
 mod guest;
 mod header;
 mod interrupts;
 mod isolation;
+mod kernel_log;
+mod machine;
 mod switches;
 mod uapi;
 
@@ -31,10 +35,18 @@ macro_rules! scenario {
     };
 }
 
+mod nmi;
+
 const FOR_ANY_HOST: &[Scenario] = &[
     scenario!(uapi::configuration_is_validated_and_read_back),
     scenario!(uapi::a_vm_without_a_pmu_has_no_passthrough),
     scenario!(uapi::only_a_vm_that_opts_in_defers_the_switch),
+    scenario!(emulation::emulated_instructions_count),
+    scenario!(emulation::intercepted_registers_are_current),
+];
+
+/// These take PMIs, and so run with NMI passthrough too.
+const FOR_ANY_MODE: &[Scenario] = &[
     scenario!(isolation::two_vms_on_one_cpu),
     scenario!(isolation::beside_a_vm_that_did_not_opt_in),
     scenario!(isolation::beside_a_process_that_counts),
@@ -42,8 +54,6 @@ const FOR_ANY_HOST: &[Scenario] = &[
     scenario!(isolation::while_the_host_counts_the_cpu),
     scenario!(isolation::while_the_host_counts_the_vcpu_thread),
     scenario!(isolation::while_the_vmm_maps_an_event),
-    scenario!(emulation::emulated_instructions_count),
-    scenario!(emulation::intercepted_registers_are_current),
     scenario!(interrupts::pmis_in_xapic_mode),
     scenario!(interrupts::pmis_in_x2apic_mode),
     scenario!(interrupts::pmis_beside_other_nmis),
@@ -83,12 +93,16 @@ fn assert_pass(scenarios: &[Scenario]) {
 
 #[test]
 fn scenarios_pass() {
-    on_test_cpu(Host::patched(), || assert_pass(FOR_ANY_HOST));
+    on_test_cpu(Host::patched(), || {
+        assert_pass(&[FOR_ANY_HOST, FOR_ANY_MODE].concat())
+    });
 }
 
 #[test]
 fn scenarios_pass_with_kvm_as_modules_and_with_skid() {
-    on_test_cpu(Host::modules().skid(40), || assert_pass(FOR_ANY_HOST));
+    on_test_cpu(Host::modules().skid(40), || {
+        assert_pass(&[FOR_ANY_HOST, FOR_ANY_MODE].concat())
+    });
 }
 
 #[test]

@@ -9,12 +9,17 @@ pub fn set(parameter: &str, value: usize) {
     fs::write(path, value.to_string()).unwrap();
 }
 
+pub fn without<T>(mechanism: &str, work: impl FnOnce() -> T) -> T {
+    set(&format!("without_{mechanism}"), 1);
+    let value = work();
+    set(&format!("without_{mechanism}"), 0);
+    value
+}
+
 /// Checks that the scenario passes with `mechanism`, and fails without it.
 pub fn assert_needs(mechanism: &str, (name, scenario): Scenario) {
     assert_eq!(scenario(), Ok(()), "{name}");
-    set(&format!("without_{mechanism}"), 1);
-    let outcome = scenario();
-    set(&format!("without_{mechanism}"), 0);
+    let outcome = without(mechanism, scenario);
     println!("{name} without {mechanism}: {outcome:?}");
     assert!(outcome.is_err(), "{name} passes without {mechanism}");
 }

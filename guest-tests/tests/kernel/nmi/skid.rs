@@ -1,0 +1,100 @@
+//! A PMI that lands in the host goes back to the guest, even after the vCPU has left its CPU.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::thread;
+use std::time::Duration;
+
+use tallyvm_guest_tests::pmu::workload::known_loop;
+
+use super::sampling::*;
+use super::sweep::{Exit, Sweep};
+use super::{finish_after, options};
+use crate::Outcome;
+use crate::bare_vm::BareVm;
+use crate::gates::halt_while_equal;
+use crate::guest::{Mailbox, Routine, call_vmm};
+
+/// A skid that ends while the host handles an exit.
+pub const SHORT: u32 = 200;
+/// A skid that outlasts the vCPU's leaving its CPU.
+pub const LONG: u32 = 4000;
+
+const ROUNDS: u64 = 20;
+
+fn sweep_briefly(exit: Exit) -> Outcome {
+    let sweep = Sweep {
+        exit,
+        skid: SHORT,
+        rounds: 200,
+        rounds_with_host_nmis: 0,
+    };
+    sweep.run().map(drop)
+}
+
+/// The thesis' experiment (4.4.2).
+pub fn short_past_an_exit() -> Outcome {
+    sweep_briefly(Exit::Cpuid)
+}
+
+pub fn short_past_each_exit() -> Outcome {
+    Exit::ALL.into_iter().try_for_each(sweep_briefly)
+}
+
+/// The VMM sleeps, so that the vCPU is not back in time for the PMI by luck.
+fn start_with_a_slow_vmm(routine: Routine) -> BareVm {
+    BareVm::start_with_vmm(options(0), routine, |_| {
+        thread::sleep(Duration::from_micros(5))
+    })
+}
+
+/// Checks, until stopped, that an overflow just before `leave` brings one NMI.
+fn overflow_and(mailbox: &Mailbox, leave: impl Fn()) {
+    while mailbox.next_round() {
+        expect(mailbox, &mailbox.nmis, 1, || {
+            overflow_after(1);
+            known_loop(1);
+            leave();
+        });
+    }
+}
+
+extern "C" fn overflow_and_call_the_vmm(mailbox: &Mailbox) {
+    prepare(mailbox, handle_pmi_and_unmask);
+    overflow_and(mailbox, call_vmm);
+}
+
+pub fn long_past_an_exit_to_userspace() -> Outcome {
+    finish_after(start_with_a_slow_vmm(overflow_and_call_the_vmm), ROUNDS)
+}
+
+/// Each guest has the CPU while the other's VMM sleeps.
+pub fn long_beside_another_guest() -> Outcome {
+    let vms = [(); 2].map(|()| start_with_a_slow_vmm(overflow_and_call_the_vmm));
+    vms.into_iter().try_for_each(|vm| finish_after(vm, ROUNDS))
+}
+
+pub fn long_past_a_halt() -> Outcome {
+    extern "C" fn routine(mailbox: &Mailbox) {
+        prepare(mailbox, handle_pmi_and_unmask);
+        let pmis = &mailbox.pmis;
+        overflow_and(mailbox, || {
+            halt_while_equal(pmis, mailbox.rounds.load(SeqCst) - 1)
+        });
+    }
+    finish_after(start_with_a_slow_vmm(routine), ROUNDS)
+}
+
+/// Nothing in the PMU then shows that a PMI is on its way.
+pub fn long_of_an_overflow_that_the_guest_has_cleared() -> Outcome {
+    extern "C" fn handler(_: &Mailbox) {
+        unmask();
+    }
+    extern "C" fn routine(mailbox: &Mailbox) {
+        prepare(mailbox, handler);
+        overflow_and(mailbox, || {
+            mailbox.check(claim(mailbox).into(), 1);
+            call_vmm();
+        });
+    }
+    finish_after(start_with_a_slow_vmm(routine), ROUNDS)
+}

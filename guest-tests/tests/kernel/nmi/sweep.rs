@@ -1,0 +1,291 @@
+//! Each PMI reaches the guest once, wherever between an exit and the next entry it lands.
+//!
+//! The skid is fixed for a boot. The guest overflows at a seeded distance before an exit, so that
+//! its PMIs land all over the first `skid` instructions of the host's path for that exit.
+
+use std::arch::x86_64::_rdtsc;
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::thread;
+use std::time::Duration;
+
+use fastrand::Rng;
+use serde::{Deserialize, Serialize};
+use tallyvm_guest_tests::pmu::workload::known_loop;
+use vmm_sys_util::timerfd::TimerFd;
+
+use super::hooks::Sender;
+use super::sampling::*;
+use super::{options, preempt_the_guest};
+use crate::apic::{self, AS_NMI, LVTPC, MASKED};
+use crate::bare_vm::BareVm;
+use crate::ensure;
+use crate::gates::halt_while_equal;
+use crate::guest::{Mailbox, Routine, call_kvm, call_vmm};
+
+/// Beyond the skid, so that some PMIs come just before the exit, and some overflows just after it.
+const MARGIN: u64 = 16;
+/// The same for a timer, whose instant the guest knows less exactly.
+const TIMER_MARGIN: u64 = 200;
+
+/// What takes the CPU from the guest while its PMI is on the way.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Exit {
+    /// Its write to the LVTPC, which KVM handles in its inner run loop.
+    Unmasking,
+    Cpuid,
+    /// The same, in the handler of an earlier PMI.
+    InHandler,
+    Halt,
+    ToUserspace,
+    /// An interrupt from the host's timer.
+    Timer,
+    /// The same, which wakes a thread that preempts the vCPU.
+    Preemption,
+}
+
+impl Exit {
+    pub const ALL: [Self; 7] = [
+        Self::Unmasking,
+        Self::Cpuid,
+        Self::InHandler,
+        Self::Halt,
+        Self::ToUserspace,
+        Self::Timer,
+        Self::Preemption,
+    ];
+
+    fn routine(self) -> Routine {
+        match self {
+            Self::Unmasking => around_unmasking,
+            Self::Cpuid => around_cpuid,
+            Self::InHandler => in_the_handler,
+            Self::Halt => before_halting,
+            Self::ToUserspace => around_calling_the_vmm,
+            Self::Timer | Self::Preemption => around_the_timer,
+        }
+    }
+}
+
+/// In the guest: does `round`, given the skid, until stopped, and then expects no more NMIs.
+fn each_round(mailbox: &Mailbox, mut round: impl FnMut(&mut Rng, u64)) {
+    let skid = mailbox.argument.load(SeqCst);
+    let mut random = Rng::with_seed(skid);
+    while mailbox.next_round() {
+        round(&mut random, skid);
+    }
+    expect(mailbox, &mailbox.nmis, 0, call_kvm);
+}
+
+/// Checks that each `overflow` brings one PMI. Half of them stay masked, which KVM has to show.
+fn each_pmi(mailbox: &Mailbox, mut overflow: impl FnMut(&mut Rng, u64)) {
+    prepare(mailbox, handle_pmi);
+    each_round(mailbox, |random, skid| {
+        let stays_masked = random.bool();
+        mailbox.on_nmi(if stays_masked {
+            handle_pmi
+        } else {
+            handle_pmi_and_unmask
+        });
+        expect(mailbox, &mailbox.pmis, 1, || overflow(random, skid));
+        if stays_masked {
+            call_kvm();
+            mailbox.check(apic::read(LVTPC).into(), (AS_NMI | MASKED).into());
+            unmask();
+        }
+    });
+}
+
+/// Overflows up to `distance` instructions before `exit`, or up to `overshoot` after starting to.
+#[inline(always)]
+fn overflow_before(random: &mut Rng, distance: u64, overshoot: u64, exit: impl FnOnce()) {
+    let passes = random.u64(1..=distance / 2);
+    overflow_after(random.u64(1..=overshoot));
+    known_loop(passes);
+    exit();
+}
+
+fn around(mailbox: &Mailbox, exit: impl Fn()) {
+    each_pmi(mailbox, |random, skid| {
+        overflow_before(random, skid + MARGIN, MARGIN, &exit);
+    });
+}
+
+extern "C" fn around_unmasking(mailbox: &Mailbox) {
+    prepare(mailbox, handle_pmi_and_unmask);
+    each_round(mailbox, |random, skid| {
+        let overflow = || overflow_before(random, skid + MARGIN, MARGIN, unmask);
+        expect(mailbox, &mailbox.pmis, 1, overflow);
+    });
+}
+
+extern "C" fn around_cpuid(mailbox: &Mailbox) {
+    around(mailbox, call_kvm);
+}
+
+extern "C" fn around_calling_the_vmm(mailbox: &Mailbox) {
+    around(mailbox, call_vmm);
+}
+
+/// The second PMI is latched, in the guest or in the host, until the first one's handler returns.
+extern "C" fn in_the_handler(mailbox: &Mailbox) {
+    extern "C" fn handler(mailbox: &Mailbox) {
+        handle_pmi_and_unmask(mailbox);
+        let seed = mailbox.errand.swap(0, SeqCst);
+        if seed != 0 {
+            let distance = mailbox.argument.load(SeqCst) + 2 * MARGIN;
+            overflow_before(&mut Rng::with_seed(seed), distance, MARGIN, call_kvm);
+        }
+    }
+    prepare(mailbox, handler);
+    each_round(mailbox, |random, _| {
+        mailbox.errand.store(random.u64(1..), SeqCst);
+        call_kvm();
+        expect(mailbox, &mailbox.pmis, 2, || overflow_after(1));
+    });
+}
+
+extern "C" fn before_halting(mailbox: &Mailbox) {
+    each_pmi(mailbox, |random, skid| {
+        let pmis = mailbox.pmis.load(SeqCst);
+        // A halted guest counts nothing, so the overflow must come first.
+        overflow_before(random, skid + MARGIN, 2, || {
+            halt_while_equal(&mailbox.pmis, pmis);
+        });
+    });
+}
+
+/// The instructions from the VMM's setting its timer to the interrupt, which shows as a gap in the
+/// time-stamp counter. That ticks once an instruction.
+fn time_the_timer() -> u64 {
+    const GAP: u64 = 600;
+    const LATEST: u64 = 20_000;
+    // SAFETY: RDTSC has no preconditions.
+    let now = || unsafe { _rdtsc() };
+    call_vmm();
+    let start = now();
+    let mut last = start;
+    while last - start < LATEST {
+        match now() {
+            time if time - last > GAP => break,
+            time => last = time,
+        }
+    }
+    last - start
+}
+
+extern "C" fn around_the_timer(mailbox: &Mailbox) {
+    let mut due = 0;
+    each_pmi(mailbox, |random, skid| {
+        // Now and then, for any other exit spoils the measurement.
+        if due == 0 || random.u8(..16) == 0 {
+            due = time_the_timer();
+        }
+        let early = random.u64(..skid + 2 * TIMER_MARGIN);
+        call_vmm();
+        overflow_after((due + TIMER_MARGIN).saturating_sub(early).max(1));
+        known_loop(due / 2 + TIMER_MARGIN);
+    });
+}
+
+/// What sweeps have seen, in PMIs but for the last.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Totals {
+    pub pmis: u64,
+    pub direct: u64,
+    pub skids: u64,
+    pub host_nmis: u64,
+}
+
+impl std::ops::AddAssign for Totals {
+    fn add_assign(&mut self, other: Self) {
+        self.pmis += other.pmis;
+        self.direct += other.direct;
+        self.skids += other.skids;
+        self.host_nmis += other.host_nmis;
+    }
+}
+
+/// One guest's part of a sweep.
+#[derive(Clone, Copy, Debug)]
+pub struct Sweep {
+    pub exit: Exit,
+    /// The host's.
+    pub skid: u32,
+    pub rounds: u64,
+    /// How many more rounds follow, beside a stream of host NMIs.
+    pub rounds_with_host_nmis: u64,
+}
+
+impl Sweep {
+    pub fn run(self) -> Result<Totals, String> {
+        let mut timer = TimerFd::new().unwrap();
+        let (mut vmms_timer, mut last_timer) = (duplicate(&timer), duplicate(&timer));
+        let uses_timer = matches!(self.exit, Exit::Timer | Exit::Preemption);
+        // Long enough for the guest to be back, with a skid to spare.
+        let delay = Duration::from_nanos(1500 + u64::from(self.skid) / 2);
+        let done = AtomicBool::new(false);
+
+        thread::scope(|scope| {
+            if self.exit == Exit::Preemption {
+                scope.spawn(|| {
+                    preempt_the_guest(|| {
+                        while !done.load(SeqCst) {
+                            timer.wait().unwrap();
+                        }
+                    });
+                });
+            }
+            let routine = self.exit.routine();
+            let vm = BareVm::start_with_vmm(options(self.skid.into()), routine, move |_| {
+                if uses_timer {
+                    vmms_timer.reset(delay, None).unwrap();
+                }
+            });
+            let totals = self.watch(vm);
+            done.store(true, SeqCst);
+            last_timer.reset(delay, None).unwrap();
+            totals.map_err(|error| format!("{self:?}: {error}"))
+        })
+    }
+
+    fn watch(self, mut vm: BareVm) -> Result<Totals, String> {
+        vm.wait_for_rounds(self.rounds)?;
+        let host_nmis = self.send_host_nmis(&vm);
+        vm.finish()?;
+        let counts = vm.counts().nmi;
+        let totals = Totals {
+            pmis: vm.mailbox().pmis.load(SeqCst),
+            direct: counts.direct_pmis,
+            skids: counts.skids,
+            host_nmis: host_nmis?,
+        };
+        println!("skid {}, {:?}: {totals:?}", self.skid, self.exit);
+        ensure(
+            totals.direct + totals.skids <= totals.pmis,
+            "KVM counts too many",
+        )?;
+        ensure(totals.skids > 0 || self.skid == 0, "no PMI skidded")?;
+        Ok(totals)
+    }
+
+    fn send_host_nmis(self, vm: &BareVm) -> Result<u64, String> {
+        if self.rounds_with_host_nmis == 0 {
+            return Ok(0);
+        }
+        let rounds = || vm.mailbox().rounds.load(SeqCst);
+        let (target, mut sender) = (rounds() + self.rounds_with_host_nmis, Sender::new());
+        while rounds() < target {
+            let before = rounds();
+            sender.send(50)?;
+            ensure(rounds() > before, "the guest stalled")?;
+        }
+        Ok(sender.sent)
+    }
+}
+
+fn duplicate(timer: &TimerFd) -> TimerFd {
+    // SAFETY: the new descriptor is a timer's, and has no other owner.
+    unsafe { TimerFd::from_raw_fd(libc::dup(timer.as_raw_fd())) }
+}

@@ -1,0 +1,102 @@
+//! Who may ask for NMI passthrough, and what the host says of itself.
+
+use std::fs;
+
+use kvm_bindings::KVM_MAX_CPUID_ENTRIES;
+use kvm_ioctls::{Kvm, VmFd};
+use tallyvm_vpmu::uapi::{
+    KVM_PMU_PASSTHROUGH_ENABLE as ENABLE, KVM_PMU_PASSTHROUGH_NMI as NMI,
+    KVM_PMU_PASSTHROUGH_NMI_ON_DEMAND as ON_DEMAND, PassthroughConfig, supported_flags,
+};
+
+use super::hooks::with_a_veto;
+use super::sampling::sample;
+use super::{ensure_armed, start};
+use crate::Outcome;
+
+const PARAMETERS: &str = "/sys/module/kvm/parameters";
+
+fn parameter(name: &str) -> String {
+    fs::read_to_string(format!("{PARAMETERS}/{name}")).unwrap()
+}
+
+fn new_vm() -> VmFd {
+    let vm = Kvm::new().unwrap().create_vm().unwrap();
+    vm.create_irq_chip().unwrap();
+    vm
+}
+
+/// The error with which a new VM refuses `flags`, having checked what is then in force.
+fn refusal(flags: u32) -> Option<i32> {
+    let vm = new_vm();
+    let error = PassthroughConfig::new(flags).set(&vm).err();
+    let in_force = PassthroughConfig::get(&vm).unwrap().flags;
+    assert_eq!(in_force, if error.is_some() { 0 } else { flags });
+    error?.raw_os_error()
+}
+
+/// The capability tells of the hardware alone, and plain passthrough needs nothing more.
+#[track_caller]
+fn assert_nmi_is_refused(errno: i32) {
+    assert_eq!(refusal(ENABLE | NMI), Some(errno));
+    assert_eq!(refusal(ENABLE | NMI | ON_DEMAND), Some(errno));
+    assert_eq!(refusal(ENABLE), None);
+    assert_eq!(
+        supported_flags(&Kvm::new().unwrap()),
+        ENABLE | NMI | ON_DEMAND
+    );
+}
+
+pub fn each_flag_needs_the_one_before() -> Outcome {
+    for flags in [NMI, ON_DEMAND, NMI | ON_DEMAND, ENABLE | ON_DEMAND] {
+        assert_eq!(refusal(flags), Some(libc::EINVAL), "{flags:#b}");
+    }
+    for flags in [ENABLE | NMI, ENABLE | NMI | ON_DEMAND] {
+        assert_eq!(refusal(flags), None, "{flags:#b}");
+    }
+    Ok(())
+}
+
+pub fn consent_governs_only_new_vms() -> Outcome {
+    let allow = |value| fs::write(format!("{PARAMETERS}/allow_nmi_passthrough"), value).unwrap();
+    let mut vm = start(sample);
+    allow("N");
+    let outcome = ensure_armed(&vm, true, "after the consent was withdrawn").and(vm.finish());
+    assert_nmi_is_refused(libc::EPERM);
+    allow("Y");
+    outcome
+}
+
+pub fn a_guest_cannot_have_vmx_too() -> Outcome {
+    const VMX: u32 = 1 << 5;
+    let refusal = |flags, feature| {
+        let vm = new_vm();
+        PassthroughConfig::new(flags).set(&vm).unwrap();
+        let kvm = Kvm::new().unwrap();
+        let mut cpuid = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).unwrap();
+        let mut entries = cpuid.as_mut_slice().iter_mut();
+        let features = entries.find(|entry| entry.function == 1).unwrap();
+        features.ecx = features.ecx & !VMX | feature;
+        let result = vm.create_vcpu(0).unwrap().set_cpuid2(&cpuid);
+        result.err().map(|error| error.errno())
+    };
+    assert_eq!(refusal(ENABLE | NMI, VMX), Some(libc::EINVAL));
+    assert_eq!(refusal(ENABLE | NMI, 0), None);
+    assert_eq!(refusal(ENABLE, VMX), None);
+    Ok(())
+}
+
+#[track_caller]
+pub fn assert_fitness(cpus: &str, veto: &str) {
+    assert_eq!(parameter("nmi_passthrough_cpus"), format!("{cpus}\n"));
+    assert_eq!(parameter("nmi_passthrough_veto"), format!("{veto}\n"));
+    if cpus.is_empty() {
+        assert_nmi_is_refused(libc::EOPNOTSUPP);
+    }
+}
+
+pub fn a_veto_leaves_no_cpu() -> Outcome {
+    with_a_veto(|| assert_fitness("", "lab_veto"));
+    assert_fitness("1", "");
+    Ok(())
+}
