@@ -18,6 +18,8 @@ const EXTENDED_FEATURES_EDX_ARCH_LBR: u32 = 1 << 19;
 const INTEL_PMU: u32 = 0xa;
 const INTEL_PMU_EXTENSIONS: u32 = 0x23;
 
+const KVM_FEATURES: u32 = 0x4000_0001;
+
 const AMD_FEATURES: u32 = 0x8000_0001;
 const AMD_FEATURES_ECX_CORE_COUNTERS: u32 = 1 << 23;
 const AMD_PMU: u32 = 0x8000_0022;
@@ -72,6 +74,15 @@ pub(crate) fn hide_counters(cpuid: &mut CpuId) {
                 (entry.eax, entry.ebx, entry.ecx, entry.edx) = (0, 0, 0, 0);
             }
             _ => {}
+        }
+    }
+}
+
+/// Tells the guest that it can hand unknown NMIs back to the host.
+pub(crate) fn offer_unknown_nmi_hypercall(cpuid: &mut CpuId) {
+    for entry in cpuid.as_mut_slice() {
+        if entry.function == KVM_FEATURES {
+            entry.eax |= 1 << tallyvm_nmi::hypercall::FEATURE_UNKNOWN_NMI;
         }
     }
 }

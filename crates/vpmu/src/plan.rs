@@ -128,6 +128,7 @@ impl Plan {
         }
         if self.nmi.is_some() {
             cpuid::hide_vmx(cpuid);
+            cpuid::offer_unknown_nmi_hypercall(cpuid);
         }
     }
 
