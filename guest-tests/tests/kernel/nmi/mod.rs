@@ -14,6 +14,7 @@ mod mask;
 mod sampling;
 mod skid;
 mod sweep;
+mod timer;
 mod uapi;
 
 use tallyvm_guest_tests::pmu::pin_thread;

@@ -3,21 +3,16 @@
 //! The skid is fixed for a boot. The guest overflows at a seeded distance before an exit, so that
 //! its PMIs land all over the first `skid` instructions of the host's path for that exit.
 
-use std::arch::x86_64::_rdtsc;
-use std::os::fd::{AsRawFd, FromRawFd};
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::thread;
-use std::time::Duration;
 
 use fastrand::Rng;
 use serde::{Deserialize, Serialize};
 use tallyvm_guest_tests::pmu::workload::known_loop;
-use vmm_sys_util::timerfd::TimerFd;
 
 use super::hooks::Sender;
+use super::options;
 use super::sampling::*;
-use super::{options, preempt_the_guest};
+use super::timer::{self, Timer};
 use crate::apic::{self, AS_NMI, LVTPC, MASKED};
 use crate::bare_vm::BareVm;
 use crate::ensure;
@@ -156,31 +151,13 @@ extern "C" fn before_halting(mailbox: &Mailbox) {
     });
 }
 
-/// The instructions from the VMM's setting its timer to the interrupt, which shows as a gap in the
-/// time-stamp counter. That ticks once an instruction.
-fn time_the_timer() -> u64 {
-    const GAP: u64 = 600;
-    const LATEST: u64 = 20_000;
-    // SAFETY: RDTSC has no preconditions.
-    let now = || unsafe { _rdtsc() };
-    call_vmm();
-    let start = now();
-    let mut last = start;
-    while last - start < LATEST {
-        match now() {
-            time if time - last > GAP => break,
-            time => last = time,
-        }
-    }
-    last - start
-}
-
 extern "C" fn around_the_timer(mailbox: &Mailbox) {
+    timer::show_the_round_trip();
     let mut due = 0;
     each_pmi(mailbox, |random, skid| {
         // Now and then, for any other exit spoils the measurement.
         if due == 0 || random.u8(..16) == 0 {
-            due = time_the_timer();
+            due = timer::measure();
         }
         let early = random.u64(..skid + 2 * TIMER_MARGIN);
         call_vmm();
@@ -220,34 +197,20 @@ pub struct Sweep {
 
 impl Sweep {
     pub fn run(self) -> Result<Totals, String> {
-        let mut timer = TimerFd::new().unwrap();
-        let (mut vmms_timer, mut last_timer) = (duplicate(&timer), duplicate(&timer));
-        let uses_timer = matches!(self.exit, Exit::Timer | Exit::Preemption);
-        // Long enough for the guest to be back, with a skid to spare.
-        let delay = Duration::from_nanos(1500 + u64::from(self.skid) / 2);
-        let done = AtomicBool::new(false);
-
-        thread::scope(|scope| {
-            if self.exit == Exit::Preemption {
-                scope.spawn(|| {
-                    preempt_the_guest(|| {
-                        while !done.load(SeqCst) {
-                            timer.wait().unwrap();
-                        }
-                    });
-                });
-            }
-            let routine = self.exit.routine();
-            let vm = BareVm::start_with_vmm(options(self.skid.into()), routine, move |_| {
-                if uses_timer {
-                    vmms_timer.reset(delay, None).unwrap();
+        let (options, routine) = (options(self.skid.into()), self.exit.routine());
+        let totals = match self.exit {
+            Exit::Timer | Exit::Preemption => {
+                let timer = Timer::new();
+                let vm = BareVm::start_with_vmm(options, routine, timer.vmm(self.skid));
+                if self.exit == Exit::Preemption {
+                    timer.preempting(|| self.watch(vm))
+                } else {
+                    self.watch(vm)
                 }
-            });
-            let totals = self.watch(vm);
-            done.store(true, SeqCst);
-            last_timer.reset(delay, None).unwrap();
-            totals.map_err(|error| format!("{self:?}: {error}"))
-        })
+            }
+            _ => self.watch(BareVm::start(options, routine)),
+        };
+        totals.map_err(|error| format!("{self:?}: {error}"))
     }
 
     fn watch(self, mut vm: BareVm) -> Result<Totals, String> {
@@ -283,9 +246,4 @@ impl Sweep {
         }
         Ok(sender.sent)
     }
-}
-
-fn duplicate(timer: &TimerFd) -> TimerFd {
-    // SAFETY: the new descriptor is a timer's, and has no other owner.
-    unsafe { TimerFd::from_raw_fd(libc::dup(timer.as_raw_fd())) }
 }
