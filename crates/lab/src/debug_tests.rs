@@ -11,6 +11,11 @@ use crate::{Lab, Variant, checkout};
 
 /// The test programs that mean nothing on the debug host, and why.
 const LEFT_OUT: [(&str, &str); 1] = [("cost", "the checks add instructions")];
+/// The same for single tests.
+const SKIPPED: [(&str, &str); 1] = [(
+    "a_pmi_that_outlasts_the_vcpus_turn_needs_waiting_for",
+    "with the checks, leaving the CPU takes longer than its skid",
+)];
 
 impl Lab {
     /// Runs the test programs in `guest-tests/tests/` under [`Settings::debug`](crate::Settings::debug),
@@ -30,8 +35,12 @@ impl Lab {
                 None => {}
             }
         }
+        cargo.arg("--");
+        for (test, reason) in SKIPPED {
+            progress(format_args!("leaving out {test}: {reason}"));
+            cargo.args(["--skip", test]);
+        }
         let status = cargo
-            .arg("--")
             .args(arguments)
             .current_dir(checkout())
             .envs(self.settings.environment()?)
