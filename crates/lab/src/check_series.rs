@@ -1,6 +1,5 @@
 //! `cargo lab check-series`: what a kernel maintainer checks before reading a series.
 
-use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 use std::process::Command;
@@ -22,9 +21,10 @@ const CHECKPATCH_OPTIONS: [&str; 3] = [
 
 impl Lab {
     /// Checks that each patch of `kernel-patches/` satisfies `checkpatch.pl --strict`, and unless
-    /// `style_only`, that the directories it touches then build.
+    /// `style_only`, that what it touches then compiles.
     pub fn check_series(&self, style_only: bool) -> Result<()> {
-        let (series, config) = (Variant::Patched.series()?, Variant::Patched.config()?);
+        // Only the debug configuration has every file that the series touches.
+        let (series, config) = (Variant::Patched.series()?, Variant::Debug.config()?);
         let source = self.linux_source(Variant::Stock)?;
         let source_key = self.linux_archive()?.key;
         for (index, patch) in series.patches().iter().enumerate() {
@@ -42,10 +42,10 @@ impl Lab {
                 let so_far = series.first(index + 1);
                 let key = so_far.add_to(source_key.clone()).with(&config);
                 self.cache.entry("checked", &key, |_| {
-                    let tree = self.build_tree(Variant::Patched)?;
+                    let tree = self.build_tree(Variant::Debug)?;
                     step(&format!("building up to {name}"), || {
                         tree.prepare(&so_far, &config)?;
-                        tree.make(directories(patch))
+                        tree.make(targets(patch))
                     })
                 })?;
             }
@@ -69,21 +69,14 @@ fn checkpatch(patch: &Patch, source: &Path) -> Result<()> {
 
 /// The make targets that compile what `patch` touches. KVM is always among them: it uses the headers
 /// that a patch may change alone, and `virt/kvm` is built as part of it.
-fn directories(patch: &Patch) -> BTreeSet<String> {
+fn targets(patch: &Patch) -> Vec<String> {
     let files = patch.files();
-    let is_compiled = |file: &&String| {
-        (file.ends_with(".c") || file.ends_with(".S"))
-            && !["tools/", "virt/kvm/", "arch/x86/kvm/"]
-                .iter()
-                .any(|prefix| file.starts_with(prefix))
-    };
-    let parents = files
+    let elsewhere = ["tools/", "virt/kvm/", "arch/x86/kvm/"];
+    files
         .iter()
-        .filter(is_compiled)
-        .filter_map(|file| file.rsplit_once('/'));
-    parents
-        .map(|(directory, _)| directory)
-        .chain(["arch/x86/kvm"])
-        .map(|directory| format!("{directory}/"))
+        .filter(|file| !elsewhere.iter().any(|prefix| file.starts_with(prefix)))
+        .filter_map(|file| file.strip_suffix(".c").or(file.strip_suffix(".S")))
+        .map(|stem| format!("{stem}.o"))
+        .chain(["arch/x86/kvm/".to_owned()])
         .collect()
 }
