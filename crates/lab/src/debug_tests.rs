@@ -40,6 +40,7 @@ impl Lab {
             progress(format_args!("leaving out {test}: {reason}"));
             cargo.args(["--skip", test]);
         }
+        progress("leaving out the modules: tests that ask for them get KVM built in");
         let status = cargo
             .args(arguments)
             .current_dir(checkout())
