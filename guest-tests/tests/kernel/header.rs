@@ -42,6 +42,10 @@ fn rust_definitions_match_the_patched_header() {
         ("KVM_HC_NMI_PASSTHROUGH_START", hypercall::START),
         ("KVM_HC_NMI_PASSTHROUGH_STOP", hypercall::STOP),
         ("KVM_HC_UNKNOWN_NMI", hypercall::UNKNOWN_NMI),
+        (
+            "KVM_FEATURE_HC_UNKNOWN_NMI",
+            hypercall::FEATURE_UNKNOWN_NMI.into(),
+        ),
         ("KVM_SET_PMU_PASSTHROUGH", KVM_SET_PMU_PASSTHROUGH),
         ("KVM_GET_PMU_PASSTHROUGH", KVM_GET_PMU_PASSTHROUGH),
     ];

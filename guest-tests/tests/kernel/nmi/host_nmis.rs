@@ -60,7 +60,8 @@ extern "C" fn stay_in_the_handler_masked(mailbox: &Mailbox) {
     take_a_pmi(mailbox);
 }
 
-/// Stays in its first handler, with the LVTPC unmasked, until the test sets the argument.
+/// Stays in its first handler, with the LVTPC unmasked, until the test sets the argument. Then it
+/// samples, with no exits but those of its PMIs.
 extern "C" fn stay_in_the_handler(mailbox: &Mailbox) {
     extern "C" fn handler(mailbox: &Mailbox) {
         handle_pmi_and_unmask(mailbox);
@@ -68,7 +69,9 @@ extern "C" fn stay_in_the_handler(mailbox: &Mailbox) {
     }
     prepare(mailbox, handler);
     take_a_pmi(mailbox);
-    sample(mailbox);
+    while mailbox.next_round() {
+        take_a_pmi(mailbox);
+    }
 }
 
 /// It is armed only until its first exit, at which KVM finds the mask.

@@ -3,17 +3,18 @@
 use std::fs;
 use std::sync::atomic::Ordering::SeqCst;
 
+use tallyvm_guest_tests::pmu::event::{self, BRANCHES, Event, Target};
 use tallyvm_nmi::hypercall::{START, STOP, UNKNOWN_NMI};
 use tallyvm_vpmu::{Mode, Policy};
 
 use super::hooks::Sender;
 use super::sampling::*;
-use super::{ensure_armed, options, start};
+use super::{ensure_armed, options, start, with_policy};
 use crate::apic::{self, AS_NMI, LVTPC, MASKED};
 use crate::bare_vm::{BareVm, Options};
 use crate::gates::hypercall_from_ring_3;
 use crate::guest::{Mailbox, hypercall};
-use crate::{Outcome, ensure};
+use crate::{GUEST_CPU, Outcome, ensure};
 
 const REFUSED: i64 = -1;
 const NO_SUCH_HYPERCALL: i64 = -1000;
@@ -33,11 +34,7 @@ extern "C" fn sample_and_call(mailbox: &Mailbox) {
 
 /// Each step is a hypercall, or 0 for none, and whether the guest is armed after it.
 fn follow(policy: Policy, steps: &[(u64, bool)]) -> Outcome {
-    let options = Options {
-        mode: Mode::NmiPassthrough(policy),
-        ..options(0)
-    };
-    let mut vm = BareVm::start(options, sample_and_call);
+    let mut vm = BareVm::start(with_policy(policy, 0), sample_and_call);
     for (step, &(number, armed)) in steps.iter().enumerate() {
         vm.mailbox().argument.store(number, SeqCst);
         ensure_armed(&vm, armed, &format!("after step {step}"))?;
@@ -106,4 +103,37 @@ pub fn false_reports_do_not_panic_a_strict_host() -> Outcome {
     let outcome = sent.and(vm.finish());
     fs::write(STRICTNESS, "0").unwrap();
     outcome
+}
+
+/// The host's perf would take each poll for a PMI of its own.
+pub fn reports_poll_nothing_beside_the_hosts_events() -> Outcome {
+    extern "C" fn routine(mailbox: &Mailbox) {
+        sample_with(mailbox, || {
+            let found = hypercall(UNKNOWN_NMI);
+            // The test's one NMI is over once it has set the argument.
+            if mailbox.argument.load(SeqCst) != 0 {
+                check_result(mailbox, found, 0);
+            }
+        });
+    }
+    let mut vm = start(routine);
+    let mut sender = Sender::new();
+    // This makes the hook count the polls of the guest's CPU.
+    sender.send(1)?;
+    vm.wait_for_rounds(1)?;
+    vm.mailbox().argument.store(1, SeqCst);
+    let polls_in_some_rounds = || {
+        let before = sender.polls();
+        vm.wait_for_rounds(10).map(|()| sender.polls() - before)
+    };
+
+    let alone = polls_in_some_rounds()?;
+    let event = Event::open(event::attributes(BRANCHES), Target::Cpu(GUEST_CPU)).unwrap();
+    let mut beside = Ok(0);
+    event.count(&mut || beside = polls_in_some_rounds());
+    vm.finish()?;
+    ensure(
+        alone >= 10 && beside == Ok(0),
+        format!("{alone} polls alone, and {beside:?} beside an event"),
+    )
 }

@@ -31,8 +31,6 @@ use crate::{
 };
 use sweep::{Exit, Sweep, Totals};
 
-const ALWAYS: Mode = Mode::NmiPassthrough(Policy::Always);
-
 /// The scenarios that need none of the `switchable` kernel's hooks.
 const WITHOUT_HOOKS: &[Scenario] = &[
     scenario!(uapi::each_flag_needs_the_one_before),
@@ -55,11 +53,15 @@ const WITHOUT_HOOKS: &[Scenario] = &[
     scenario!(mask::a_process_gets_all_its_pmis_beside_a_guest_that_masks_its_own),
 ];
 
-fn options(argument: u64) -> Options {
+fn with_policy(policy: Policy, argument: u64) -> Options {
     Options {
-        mode: ALWAYS,
+        mode: Mode::NmiPassthrough(policy),
         ..Options::passthrough(argument)
     }
+}
+
+fn options(argument: u64) -> Options {
+    with_policy(Policy::Always, argument)
 }
 
 fn start(routine: Routine) -> BareVm {
@@ -119,7 +121,7 @@ fn scenarios_pass_with_kvm_as_modules_an_x2apic_and_skid() {
 #[test]
 fn the_scenarios_of_plain_passthrough_pass() {
     on_test_cpu(Host::patched().skid(40), || {
-        MODE.set(ALWAYS);
+        MODE.set(Mode::NmiPassthrough(Policy::Always));
         assert_pass(FOR_ANY_MODE);
         assert_pass(&[
             scenario!(isolation::beside_a_process_that_uses_the_msrs),
@@ -134,6 +136,7 @@ fn the_host_loses_none_of_its_nmis() {
         assert_pass(&[
             scenario!(host_nmis::at_a_guest_that_stays_in_its_handler_masked),
             scenario!(hypercalls::false_reports_do_not_panic_a_strict_host),
+            scenario!(hypercalls::reports_poll_nothing_beside_the_hosts_events),
             scenario!(uapi::a_veto_leaves_no_cpu),
             scenario!(arming::not_while_a_handler_is_untracked),
             scenario!(arming::a_veto_disarms_a_running_guest_at_once),
@@ -220,6 +223,7 @@ fn a_pmi_that_outlasts_the_vcpus_turn_needs_waiting_for() {
         let scenarios: [Scenario; _] = [
             scenario!(skid::long_past_an_exit_to_userspace),
             scenario!(skid::long_of_an_overflow_that_the_guest_has_cleared),
+            scenario!(skid::long_while_not_armed),
             scenario!(skid::long_beside_another_guest),
             scenario!(skid::long_past_a_halt),
         ];
@@ -239,13 +243,16 @@ fn no_pmi_is_lost_or_doubled_over_a_sweep_of_skid_and_phase() {
             pin_thread(0, TEST_CPU);
             let mut totals = Totals::default();
             for exit in Exit::ALL {
-                let sweep = Sweep {
-                    exit,
-                    skid,
-                    rounds: 2000,
-                    rounds_with_host_nmis: 500,
-                };
-                totals += sweep.run().unwrap();
+                for (policy, rounds) in [(Policy::Always, 1600), (Policy::OnDemand, 600)] {
+                    let sweep = Sweep {
+                        policy,
+                        exit,
+                        skid,
+                        rounds,
+                        rounds_with_host_nmis: rounds / 4,
+                    };
+                    totals += sweep.run().unwrap();
+                }
             }
             totals
         });

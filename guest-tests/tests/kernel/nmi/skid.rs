@@ -5,14 +5,16 @@ use std::thread;
 use std::time::Duration;
 
 use tallyvm_guest_tests::pmu::workload::known_loop;
+use tallyvm_nmi::hypercall::{START, STOP};
+use tallyvm_vpmu::Policy;
 
 use super::sampling::*;
 use super::sweep::{Exit, Sweep};
-use super::{finish_after, options};
+use super::{finish_after, with_policy};
 use crate::Outcome;
 use crate::bare_vm::BareVm;
 use crate::gates::halt_while_equal;
-use crate::guest::{Mailbox, Routine, call_vmm};
+use crate::guest::{Mailbox, Routine, call_vmm, hypercall};
 
 /// A skid that ends while the host handles an exit.
 pub const SHORT: u32 = 200;
@@ -23,6 +25,7 @@ const ROUNDS: u64 = 20;
 
 fn sweep_briefly(exit: Exit) -> Outcome {
     let sweep = Sweep {
+        policy: Policy::Always,
         exit,
         skid: SHORT,
         rounds: 200,
@@ -41,8 +44,8 @@ pub fn short_past_each_exit() -> Outcome {
 }
 
 /// The VMM sleeps, so that the vCPU is not back in time for the PMI by luck.
-fn start_with_a_slow_vmm(routine: Routine) -> BareVm {
-    BareVm::start_with_vmm(options(0), routine, |_| {
+fn start_with_a_slow_vmm(policy: Policy, routine: Routine) -> BareVm {
+    BareVm::start_with_vmm(with_policy(policy, 0), routine, |_| {
         thread::sleep(Duration::from_micros(5))
     })
 }
@@ -64,12 +67,26 @@ extern "C" fn overflow_and_call_the_vmm(mailbox: &Mailbox) {
 }
 
 pub fn long_past_an_exit_to_userspace() -> Outcome {
-    finish_after(start_with_a_slow_vmm(overflow_and_call_the_vmm), ROUNDS)
+    finish_after(
+        start_with_a_slow_vmm(Policy::Always, overflow_and_call_the_vmm),
+        ROUNDS,
+    )
 }
 
 /// Each guest has the CPU while the other's VMM sleeps.
 pub fn long_beside_another_guest() -> Outcome {
-    let vms = [(); 2].map(|()| start_with_a_slow_vmm(overflow_and_call_the_vmm));
+    // Building a VM clears pages, and the simulator's clock then runs ahead of the other CPU's
+    // instructions, which would stretch the skid. So both wait for the test to set the argument.
+    extern "C" fn routine(mailbox: &Mailbox) {
+        while mailbox.argument.load(SeqCst) == 0 {
+            call_vmm();
+        }
+        overflow_and_call_the_vmm(mailbox);
+    }
+    let vms = [(); 2].map(|()| start_with_a_slow_vmm(Policy::Always, routine));
+    for vm in &vms {
+        vm.mailbox().argument.store(1, SeqCst);
+    }
     vms.into_iter().try_for_each(|vm| finish_after(vm, ROUNDS))
 }
 
@@ -81,7 +98,7 @@ pub fn long_past_a_halt() -> Outcome {
             halt_while_equal(pmis, mailbox.rounds.load(SeqCst) - 1)
         });
     }
-    finish_after(start_with_a_slow_vmm(routine), ROUNDS)
+    finish_after(start_with_a_slow_vmm(Policy::Always, routine), ROUNDS)
 }
 
 /// Nothing in the PMU then shows that a PMI is on its way.
@@ -96,5 +113,17 @@ pub fn long_of_an_overflow_that_the_guest_has_cleared() -> Outcome {
             call_vmm();
         });
     }
-    finish_after(start_with_a_slow_vmm(routine), ROUNDS)
+    finish_after(start_with_a_slow_vmm(Policy::Always, routine), ROUNDS)
+}
+
+/// The host's own LVTPC would turn this PMI into an NMI.
+pub fn long_while_not_armed() -> Outcome {
+    extern "C" fn routine(mailbox: &Mailbox) {
+        prepare(mailbox, handle_pmi_and_unmask);
+        hypercall(START);
+        take_a_pmi(mailbox);
+        hypercall(STOP);
+        overflow_and(mailbox, call_vmm);
+    }
+    finish_after(start_with_a_slow_vmm(Policy::OnDemand, routine), ROUNDS)
 }

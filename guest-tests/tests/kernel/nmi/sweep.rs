@@ -8,16 +8,18 @@ use std::sync::atomic::Ordering::SeqCst;
 use fastrand::Rng;
 use serde::{Deserialize, Serialize};
 use tallyvm_guest_tests::pmu::workload::known_loop;
+use tallyvm_nmi::hypercall::{START, STOP};
+use tallyvm_vpmu::Policy;
 
 use super::hooks::Sender;
-use super::options;
 use super::sampling::*;
 use super::timer::{self, Timer};
+use super::with_policy;
 use crate::apic::{self, AS_NMI, LVTPC, MASKED};
 use crate::bare_vm::BareVm;
 use crate::ensure;
 use crate::gates::halt_while_equal;
-use crate::guest::{Mailbox, Routine, call_kvm, call_vmm};
+use crate::guest::{Mailbox, Routine, call_kvm, call_vmm, hypercall};
 
 /// Beyond the skid, so that some PMIs come just before the exit, and some overflows just after it.
 const MARGIN: u64 = 16;
@@ -32,6 +34,8 @@ pub enum Exit {
     Cpuid,
     /// The same, in the handler of an earlier PMI.
     InHandler,
+    /// The hypercall that ends on-demand passthrough.
+    Stopping,
     Halt,
     ToUserspace,
     /// An interrupt from the host's timer.
@@ -41,10 +45,11 @@ pub enum Exit {
 }
 
 impl Exit {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::Unmasking,
         Self::Cpuid,
         Self::InHandler,
+        Self::Stopping,
         Self::Halt,
         Self::ToUserspace,
         Self::Timer,
@@ -56,6 +61,7 @@ impl Exit {
             Self::Unmasking => around_unmasking,
             Self::Cpuid => around_cpuid,
             Self::InHandler => in_the_handler,
+            Self::Stopping => around_stopping,
             Self::Halt => before_halting,
             Self::ToUserspace => around_calling_the_vmm,
             Self::Timer | Self::Preemption => around_the_timer,
@@ -64,10 +70,14 @@ impl Exit {
 }
 
 /// In the guest: does `round`, given the skid, until stopped, and then expects no more NMIs.
+/// With on-demand passthrough, half of the rounds are not armed.
 fn each_round(mailbox: &Mailbox, mut round: impl FnMut(&mut Rng, u64)) {
     let skid = mailbox.argument.load(SeqCst);
     let mut random = Rng::with_seed(skid);
     while mailbox.next_round() {
+        if random.u8(..4) == 0 {
+            hypercall(if random.bool() { START } else { STOP });
+        }
         round(&mut random, skid);
     }
     expect(mailbox, &mailbox.nmis, 0, call_kvm);
@@ -117,6 +127,10 @@ extern "C" fn around_unmasking(mailbox: &Mailbox) {
 
 extern "C" fn around_cpuid(mailbox: &Mailbox) {
     around(mailbox, call_kvm);
+}
+
+extern "C" fn around_stopping(mailbox: &Mailbox) {
+    around(mailbox, || _ = hypercall(STOP));
 }
 
 extern "C" fn around_calling_the_vmm(mailbox: &Mailbox) {
@@ -187,6 +201,7 @@ impl std::ops::AddAssign for Totals {
 /// One guest's part of a sweep.
 #[derive(Clone, Copy, Debug)]
 pub struct Sweep {
+    pub policy: Policy,
     pub exit: Exit,
     /// The host's.
     pub skid: u32,
@@ -197,7 +212,10 @@ pub struct Sweep {
 
 impl Sweep {
     pub fn run(self) -> Result<Totals, String> {
-        let (options, routine) = (options(self.skid.into()), self.exit.routine());
+        let (options, routine) = (
+            with_policy(self.policy, self.skid.into()),
+            self.exit.routine(),
+        );
         let totals = match self.exit {
             Exit::Timer | Exit::Preemption => {
                 let timer = Timer::new();
@@ -224,12 +242,16 @@ impl Sweep {
             skids: counts.skids,
             host_nmis: host_nmis?,
         };
-        println!("skid {}, {:?}: {totals:?}", self.skid, self.exit);
+        println!(
+            "skid {}, {:?}, {:?}: {totals:?}",
+            self.skid, self.policy, self.exit
+        );
         ensure(
             totals.direct + totals.skids <= totals.pmis,
             "KVM counts too many",
         )?;
-        ensure(totals.skids > 0 || self.skid == 0, "no PMI skidded")?;
+        let must_skid = self.skid > 0 && self.policy == Policy::Always;
+        ensure(totals.skids > 0 || !must_skid, "no PMI skidded")?;
         Ok(totals)
     }
 

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use kvm_bindings::KVM_MAX_CPUID_ENTRIES;
+use kvm_bindings::{CpuId, KVM_CPUID_FLAG_SIGNIFCANT_INDEX, kvm_cpuid_entry2};
 use kvm_ioctls::{Kvm, VmFd};
 use tallyvm_vpmu::uapi::{
     KVM_PMU_PASSTHROUGH_ENABLE as ENABLE, KVM_PMU_PASSTHROUGH_NMI as NMI,
@@ -69,20 +69,30 @@ pub fn consent_governs_only_new_vms() -> Outcome {
 
 pub fn a_guest_cannot_have_vmx_too() -> Outcome {
     const VMX: u32 = 1 << 5;
-    let refusal = |flags, feature| {
+    // Each pair is the index and the features of an entry for leaf 1. KVM goes by index 0.
+    let refusal = |flags, leaves: &[(u32, u32)]| {
         let vm = new_vm();
         PassthroughConfig::new(flags).set(&vm).unwrap();
-        let kvm = Kvm::new().unwrap();
-        let mut cpuid = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).unwrap();
-        let mut entries = cpuid.as_mut_slice().iter_mut();
-        let features = entries.find(|entry| entry.function == 1).unwrap();
-        features.ecx = features.ecx & !VMX | feature;
+        let entry = |&(index, ecx)| kvm_cpuid_entry2 {
+            function: 1,
+            index,
+            flags: index * KVM_CPUID_FLAG_SIGNIFCANT_INDEX,
+            ecx,
+            ..Default::default()
+        };
+        let cpuid = CpuId::from_entries(&Vec::from_iter(leaves.iter().map(entry))).unwrap();
         let result = vm.create_vcpu(0).unwrap().set_cpuid2(&cpuid);
         result.err().map(|error| error.errno())
     };
-    assert_eq!(refusal(ENABLE | NMI, VMX), Some(libc::EINVAL));
-    assert_eq!(refusal(ENABLE | NMI, 0), None);
-    assert_eq!(refusal(ENABLE, VMX), None);
+    for leaves in [&[(0, VMX)][..], &[(1, 0), (0, VMX)]] {
+        assert_eq!(
+            refusal(ENABLE | NMI, leaves),
+            Some(libc::EINVAL),
+            "{leaves:?}"
+        );
+        assert_eq!(refusal(ENABLE, leaves), None);
+    }
+    assert_eq!(refusal(ENABLE | NMI, &[(0, 0)]), None);
     Ok(())
 }
 
