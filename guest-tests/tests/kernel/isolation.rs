@@ -20,7 +20,8 @@ use crate::guest::{Mailbox, count, rdmsr, wrmsr};
 use crate::{GUEST_CPU, Outcome, TEST_CPU, beside_the_guest, ensure};
 
 const EXITS_PER_ROUND: u64 = 2;
-const SPINS_PER_ROUND: u64 = 50_000;
+/// Enough to dwarf what the host does in a round, even with lockdep and a timer tick.
+const SPINS_PER_ROUND: u64 = 150_000;
 const DISTURBANCES: usize = 10;
 
 /// The registers in which a witness keeps values of its own. Counter 0 does its counting.
