@@ -111,6 +111,7 @@ impl ConfigBuilder {
                 CpuSet::MAX_CPU
             ));
         }
+        self.pmu.check().map_err(pmu::Error::from)?;
         let kernel = Kernel::inspect(self.kernel)?;
         let job = self.program.map(Job::prepare).transpose()?;
         let config = Config {

@@ -13,7 +13,7 @@ const FEATURES_EDX_DS: u32 = 1 << 21;
 
 pub(crate) const EXTENDED_FEATURES: u32 = 7;
 pub(crate) const EXTENDED_FEATURES_EDX_HYBRID: u32 = 1 << 15;
-const EXTENDED_FEATURES_EDX_ARCH_LBR: u32 = 1 << 19;
+pub(crate) const EXTENDED_FEATURES_EDX_ARCH_LBR: u32 = 1 << 19;
 
 const INTEL_PMU: u32 = 0xa;
 const INTEL_PMU_EXTENSIONS: u32 = 0x23;
@@ -24,6 +24,7 @@ const AMD_FEATURES: u32 = 0x8000_0001;
 const AMD_FEATURES_ECX_CORE_COUNTERS: u32 = 1 << 23;
 const AMD_PMU: u32 = 0x8000_0022;
 const AMD_PMU_EAX_VERSION_2: u32 = 1 << 0;
+pub(crate) const AMD_LEGACY_COUNTERS: u8 = 4;
 
 fn leaf(cpuid: &CpuId, function: u32) -> Option<&kvm_cpuid_entry2> {
     let mut entries = cpuid.as_slice().iter();
@@ -43,14 +44,41 @@ pub(crate) fn amd_counters(cpuid: &CpuId) -> Counters {
     let has_core_counters = leaf(cpuid, AMD_FEATURES)
         .is_some_and(|leaf| leaf.ecx & AMD_FEATURES_ECX_CORE_COUNTERS != 0);
     let general = match leaf(cpuid, AMD_PMU) {
-        Some(pmu) if pmu.eax & AMD_PMU_EAX_VERSION_2 != 0 => pmu.ebx.to_le_bytes()[0] & 0xf,
+        Some(pmu) if has_amd_version_2(cpuid) => pmu.ebx.to_le_bytes()[0] & 0xf,
         _ if has_core_counters => 6,
-        _ => 4,
+        _ => AMD_LEGACY_COUNTERS,
     };
     Counters { general, fixed: 0 }
 }
 
-/// Hides the debug store (PEBS, BTS) and the LBR, which no mode gives to guests.
+/// Whether `cpuid` states how many counters an AMD PMU has, rather than implying four or six.
+pub(crate) fn has_amd_version_2(cpuid: &CpuId) -> bool {
+    leaf(cpuid, AMD_PMU).is_some_and(|pmu| pmu.eax & AMD_PMU_EAX_VERSION_2 != 0)
+}
+
+/// Leaves the guest only `counters`, which `cpuid` must be able to describe.
+pub(crate) fn limit_counters(cpuid: &mut CpuId, counters: Counters) {
+    let (general, fixed) = (u32::from(counters.general), u32::from(counters.fixed));
+    let is_amd_version_2 = has_amd_version_2(cpuid);
+    for entry in cpuid.as_mut_slice() {
+        match entry.function {
+            INTEL_PMU if entry.eax != 0 => {
+                entry.eax = entry.eax & !0xff00 | general << 8;
+                entry.ecx &= (1 << fixed) - 1;
+                entry.edx = entry.edx & !0x1f | fixed;
+            }
+            AMD_PMU if is_amd_version_2 => entry.ebx = entry.ebx & !0xf | general,
+            AMD_FEATURES if !is_amd_version_2 && counters.general <= AMD_LEGACY_COUNTERS => {
+                entry.ecx &= !AMD_FEATURES_ECX_CORE_COUNTERS;
+            }
+            // This leaf would list all the counters again.
+            INTEL_PMU_EXTENSIONS => (entry.eax, entry.ebx, entry.ecx, entry.edx) = (0, 0, 0, 0),
+            _ => {}
+        }
+    }
+}
+
+/// Hides the debug store (PEBS, BTS) and the architectural LBR, which no mode gives to guests.
 pub(crate) fn hide_unsupported_features(cpuid: &mut CpuId) {
     for entry in cpuid.as_mut_slice() {
         match (entry.function, entry.index) {
@@ -137,6 +165,32 @@ mod tests {
         assert_eq!(amd_counters(&cpuid(&[])).general, 4);
         assert_eq!(amd_counters(&cpuid(&[core_counters])).general, 6);
         assert_eq!(amd_counters(&cpuid(&[core_counters, version_2])).general, 5);
+    }
+
+    #[test]
+    fn a_subset_reads_back_on_each_kind_of_processor() {
+        let limited = |leaves: &[_], general, fixed| {
+            let mut cpuid = cpuid(leaves);
+            limit_counters(&mut cpuid, Counters { general, fixed });
+            cpuid
+        };
+        let ice_lake = limited(&[(0xa, [0x0830_0802, 0, 0, 0x8603])], 2, 1);
+        assert_eq!(registers(&ice_lake, 0xa), [0x0830_0202, 0, 0, 0x8601]);
+
+        let core_counters = (0x8000_0001, [0, 0, 1 << 23, 0]);
+        let zen_4 = [
+            (0xa, [0; 4]),
+            core_counters,
+            (0x8000_0022, [1, 0x106, 0, 0]),
+        ];
+        let zen_4 = limited(&zen_4, 3, 0);
+        assert_eq!(registers(&zen_4, 0xa), [0; 4]);
+        assert_eq!(registers(&zen_4, 0x8000_0001), core_counters.1);
+        assert_eq!(registers(&zen_4, 0x8000_0022), [1, 0x103, 0, 0]);
+        for general in [4, 6] {
+            let zen_3 = limited(&[core_counters], general, 0);
+            assert_eq!(amd_counters(&zen_3).general, general);
+        }
     }
 
     #[test]

@@ -3,6 +3,7 @@
 use std::io;
 
 use crate::nmi::host::Verdict;
+use crate::{Counters, Event, Filter, NoLbr};
 
 /// A request that this host cannot meet. The message gives the cause and the remedy.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -49,11 +50,92 @@ pub enum Refusal {
     /// The host is not fit for NMI passthrough.
     #[error("NMI passthrough is not available: {}", list_findings(.0))]
     UnfitForNmis(Verdict),
+    /// The kernel has an earlier series, without a flag that the request needs.
+    #[error(
+        "this host kernel's tallyvm patches are too old for --pmu-counters and --pmu-msrs; \
+         install the current ones"
+    )]
+    OldPatches,
+    /// The request has settings for a PMU, and [`Mode::Off`](crate::Mode::Off).
+    #[error(
+        "a counter subset, an event filter and last branch records need a PMU; add --pmu or \
+         --pmu-passthrough"
+    )]
+    SettingsWithoutPmu,
+    /// The subset has no general counter.
+    #[error("Linux does not use a PMU that has no general counter; ask for gp=1 or more")]
+    NoGeneralCounter,
+    /// The subset is larger than what KVM offers, which is this.
+    #[error(
+        "a guest on this host gets at most {general} general and {fixed} fixed counters; ask for \
+         no more than gp={general},fixed={fixed}",
+        general = .0.general,
+        fixed = .0.fixed
+    )]
+    TooManyCounters(Counters),
+    /// CPUID has no way to describe the subset.
+    #[error(
+        "an AMD processor without PerfMonV2 can tell a guest only of 4 general counters or of \
+         all; ask for gp=4, or use a host with Zen 4 or later"
+    )]
+    SubsetOnOldAmd,
+    /// MSR groups were chosen in a mode that has no such choice.
+    #[error("only PMU passthrough has a choice of MSRs; use --pmu-passthrough, or drop --pmu-msrs")]
+    MsrsWithoutPassthrough,
+    /// MSR groups were chosen where the mediated vPMU would stand in.
+    #[error(
+        "KVM's mediated vPMU has no choice of MSRs; use an Intel host with the tallyvm patches, \
+         or drop --pmu-msrs"
+    )]
+    MsrsWithoutPatches,
+    /// Selectors that skip exits would bypass the filter.
+    #[error(
+        "KVM cannot filter the events of a guest that writes its selectors without an exit; take \
+         selectors out of --pmu-msrs, or drop the filter"
+    )]
+    SelectorsWithFilter,
+    /// Selectors that skip exits would show the guest what else runs on its core.
+    #[error(
+        "a guest that writes its selectors without an exit could set AnyThread and count what \
+         runs on the sibling hyperthread; boot the host with nosmt=force, or take selectors out \
+         of --pmu-msrs"
+    )]
+    SelectorsWithSmt,
+    /// KVM lacks `KVM_CAP_PMU_EVENT_MASKED_EVENTS`.
+    #[error("this host's KVM cannot filter events by mask; use Linux 6.3 or later")]
+    NoFilter,
+    /// The host has no event of that name.
+    #[error(
+        "this host has no hardware event named {0}; use one of perf's names, such as cycles, \
+         instructions or branch-misses, or a raw code such as r20c4 (`perf stat -vv -e {0}` \
+         shows it as config)"
+    )]
+    UnknownEvent(Event),
+    /// The event differs from others in more than KVM's filter looks at.
+    #[error(
+        "KVM filters by event select and unit mask alone, and {0} has more to it; give a raw \
+         code with only those, such as r20c4, which stands for all its variants"
+    )]
+    UnfilterableEvent(Event),
+    /// The filter needs this many entries, which is more than [`Filter::MAX_ENTRIES`].
+    #[error(
+        "the event filter needs {0} entries, and KVM takes at most {max}; name fewer events",
+        max = Filter::MAX_ENTRIES
+    )]
+    FilterTooLong(usize),
+    /// The guest cannot have last branch records.
+    #[error("last branch records are not available: {0}")]
+    NoLbr(NoLbr),
 }
 
 fn list_findings(verdict: &Verdict) -> String {
     Vec::from_iter(verdict.findings().iter().map(ToString::to_string)).join(". Also, ")
 }
+
+/// Text that does not spell a setting. The message says what was expected.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct ParseError(pub(crate) &'static str);
 
 /// A failure to set up or inspect a guest's PMU.
 #[derive(Debug, thiserror::Error)]

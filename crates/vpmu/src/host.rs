@@ -4,12 +4,19 @@ use std::arch::x86_64::{__cpuid, __cpuid_count};
 use std::fs;
 use std::path::Path;
 
-use kvm_bindings::{KVM_CAP_PMU_CAPABILITY, KVM_MAX_CPUID_ENTRIES};
+use kvm_bindings::{
+    CpuId, KVM_CAP_PMU_CAPABILITY, KVM_CAP_PMU_EVENT_MASKED_EVENTS, KVM_MAX_CPUID_ENTRIES,
+};
 use kvm_ioctls::Kvm;
 
-use crate::nmi::host::{Facts, Verdict};
-use crate::plan::NmiPlan;
-use crate::{Backend, Mode, Plan, Policy, Refusal, Request, cpuid, uapi};
+use crate::event::Catalogue;
+use crate::filter::KvmFilter;
+use crate::nmi::host::{Cpus, Facts, Verdict};
+use crate::uapi::{
+    self, KVM_PMU_PASSTHROUGH_ENABLE, KVM_PMU_PASSTHROUGH_LBR, KVM_PMU_PASSTHROUGH_NMI,
+    KVM_PMU_PASSTHROUGH_NMI_ON_DEMAND, KVM_PMU_PASSTHROUGH_SUBSET,
+};
+use crate::{Backend, Filter, Mode, Plan, Policy, Refusal, Request, Subset, cpuid, lbr};
 
 const MEDIATED_INSTEAD: &str = "this host kernel lacks the tallyvm patches, so PMU passthrough \
     uses KVM's mediated vPMU, which switches the counters on every exit";
@@ -33,8 +40,13 @@ pub struct Counters {
 pub struct Host {
     is_intel: bool,
     counters: Result<Counters, Refusal>,
+    /// CPUID can describe any number of counters.
+    has_any_subset: bool,
     has_mediated_pmu: bool,
-    has_passthrough: bool,
+    has_filter: bool,
+    /// The `KVM_PMU_PASSTHROUGH_*` flags that KVM supports.
+    flags: u32,
+    lbr: lbr::Support,
     nmi: Facts,
 }
 
@@ -43,15 +55,19 @@ impl Host {
     pub fn probe(kvm: &Kvm) -> Self {
         let is_intel = __cpuid(0).ebx.to_le_bytes() == *b"Genu";
         let flags = uapi::supported_flags(kvm);
-        let has_passthrough = flags & uapi::KVM_PMU_PASSTHROUGH_ENABLE != 0;
+        let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).ok();
+        let counters = (supported.as_ref()).and_then(|cpuid| guest_counters(kvm, cpuid, is_intel));
         // No capability reports the mediated vPMU.
         let mediated = module_switch(vendor_module(is_intel), "enable_mediated_pmu");
         Self {
             is_intel,
-            counters: guest_counters(kvm, is_intel).ok_or_else(why_no_counters),
-            has_mediated_pmu: has_passthrough || mediated == Some(true),
-            has_passthrough,
-            nmi: Facts::gather(flags & uapi::KVM_PMU_PASSTHROUGH_NMI != 0),
+            counters: counters.ok_or_else(why_no_counters),
+            has_any_subset: is_intel || supported.as_ref().is_some_and(cpuid::has_amd_version_2),
+            has_mediated_pmu: flags != 0 || mediated == Some(true),
+            has_filter: kvm.check_extension_raw(KVM_CAP_PMU_EVENT_MASKED_EVENTS.into()) > 0,
+            flags,
+            lbr: lbr::Support::probe(kvm, is_intel, flags),
+            nmi: Facts::gather(flags & KVM_PMU_PASSTHROUGH_NMI != 0),
         }
     }
 
@@ -67,47 +83,93 @@ impl Host {
 
     /// Decides how to meet `request`.
     ///
-    /// Whether the host's own perf events stand in the way shows only when a vCPU is created:
-    /// see [`Plan::create_vcpu`] and [`Plan::rehearse`].
+    /// Whether the host's own perf events or its hyperthreads stand in the way shows only when the
+    /// plan is carried out: see [`Plan::rehearse`].
     pub fn plan(&self, request: &Request) -> Result<Plan, Refusal> {
-        if request.mode != Mode::Off {
-            self.counters.clone()?;
+        request.check()?;
+        let subset = match request.mode {
+            Mode::Off => None,
+            _ => (request.counters).of(self.counters.clone()?, self.has_any_subset)?,
+        };
+        let (backend, notice) = self.backend(request.mode)?;
+        let nmi_cpus = self.nmi_cpus(request.mode)?;
+        if request.lbr {
+            self.lbr.check(backend).map_err(Refusal::NoLbr)?;
         }
-        let (backend, notice) = match request.mode {
+        let flags = match backend {
+            Backend::Passthrough => self.passthrough_flags(request)?,
+            _ if request.msrs.is_some() => return Err(Refusal::MsrsWithoutPatches),
+            _ => 0,
+        };
+        let filter = request.filter.as_ref().map(|filter| self.filter(filter));
+        Ok(Plan {
+            backend,
+            notice,
+            flags,
+            nmi_cpus,
+            subset,
+            filter: filter.transpose()?,
+            has_lbr: request.lbr,
+        })
+    }
+
+    fn backend(&self, mode: Mode) -> Result<(Backend, Option<&'static str>), Refusal> {
+        let has_passthrough = self.flags & KVM_PMU_PASSTHROUGH_ENABLE != 0;
+        Ok(match mode {
             Mode::Off => (Backend::None, None),
             Mode::Kvm if self.has_mediated_pmu => (Backend::Mediated, None),
             Mode::Kvm => (
                 Backend::Emulated,
                 self.nmi.has_watchdog.then_some(WATCHDOG_HOLDS_A_COUNTER),
             ),
-            Mode::Passthrough if self.has_passthrough => (Backend::Passthrough, None),
+            Mode::Passthrough if has_passthrough => (Backend::Passthrough, None),
             Mode::Passthrough if !self.has_mediated_pmu => {
                 let module = vendor_module(self.is_intel);
                 return Err(Refusal::NoPassthrough { module });
             }
             Mode::Passthrough if self.is_intel => (Backend::Mediated, Some(MEDIATED_INSTEAD)),
             Mode::Passthrough => (Backend::Mediated, Some(MEDIATED_ON_AMD)),
-            Mode::NmiPassthrough(policy) => return self.plan_nmi_passthrough(policy),
-        };
-        Ok(Plan {
-            backend,
-            nmi: None,
-            notice,
+            // Nothing stands in for this mode: its users count on the exits that it saves.
+            Mode::NmiPassthrough(_) => (Backend::Passthrough, None),
         })
     }
 
-    /// Nothing stands in for this mode: its users count on the exits that it saves.
-    fn plan_nmi_passthrough(&self, policy: Policy) -> Result<Plan, Refusal> {
-        let verdict = self.nmi_verdict();
-        if !verdict.is_fit() {
-            return Err(Refusal::UnfitForNmis(verdict));
+    fn nmi_cpus(&self, mode: Mode) -> Result<Option<Cpus>, Refusal> {
+        let Mode::NmiPassthrough(_) = mode else {
+            return Ok(None);
+        };
+        match self.nmi_verdict() {
+            verdict if verdict.is_fit() => Ok(Some(verdict.cpus().clone())),
+            verdict => Err(Refusal::UnfitForNmis(verdict)),
         }
-        let cpus = verdict.cpus().clone();
-        Ok(Plan {
-            backend: Backend::Passthrough,
-            nmi: Some(NmiPlan { policy, cpus }),
-            notice: None,
-        })
+    }
+
+    fn passthrough_flags(&self, request: &Request) -> Result<u32, Refusal> {
+        let mut flags = KVM_PMU_PASSTHROUGH_ENABLE | request.msrs.unwrap_or_default().flags();
+        if let Mode::NmiPassthrough(policy) = request.mode {
+            flags |= KVM_PMU_PASSTHROUGH_NMI;
+            if policy == Policy::OnDemand {
+                flags |= KVM_PMU_PASSTHROUGH_NMI_ON_DEMAND;
+            }
+        }
+        if request.lbr {
+            flags |= KVM_PMU_PASSTHROUGH_LBR;
+        }
+        if request.counters != Subset::default() {
+            flags |= KVM_PMU_PASSTHROUGH_SUBSET;
+        }
+        if flags & !self.flags != 0 {
+            return Err(Refusal::OldPatches);
+        }
+        // From Ice Lake on, even all that KVM offers is a subset of the hardware's counters.
+        Ok(flags | self.flags & KVM_PMU_PASSTHROUGH_SUBSET)
+    }
+
+    fn filter(&self, filter: &Filter) -> Result<KvmFilter, Refusal> {
+        if !self.has_filter {
+            return Err(Refusal::NoFilter);
+        }
+        KvmFilter::new(filter, &Catalogue::of_host(self.is_intel))
     }
 }
 
@@ -115,14 +177,13 @@ fn vendor_module(is_intel: bool) -> &'static str {
     if is_intel { "kvm_intel" } else { "kvm_amd" }
 }
 
-fn guest_counters(kvm: &Kvm, is_intel: bool) -> Option<Counters> {
-    let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).ok()?;
+fn guest_counters(kvm: &Kvm, supported: &CpuId, is_intel: bool) -> Option<Counters> {
     if is_intel {
-        return cpuid::intel_counters(&supported);
+        return cpuid::intel_counters(supported);
     }
     // AMD's four oldest counters have no CPUID bit, so ask KVM whether it has a PMU at all.
     let has_pmu = kvm.check_extension_raw(KVM_CAP_PMU_CAPABILITY.into()) > 0;
-    has_pmu.then(|| cpuid::amd_counters(&supported))
+    has_pmu.then(|| cpuid::amd_counters(supported))
 }
 
 fn why_no_counters() -> Refusal {
@@ -162,8 +223,11 @@ mod tests {
                 general: 6,
                 fixed: 0,
             }),
+            has_any_subset: false,
             has_mediated_pmu,
-            has_passthrough: false,
+            has_filter: true,
+            flags: 0,
+            lbr: lbr::Support::NotIntel,
             nmi: Facts::default(),
         }
     }
@@ -190,6 +254,24 @@ mod tests {
         let refusal = amd_host(false).plan(&Request::new(Mode::Passthrough));
         let message = refusal.unwrap_err().to_string();
         assert!(message.contains("kvm_amd.enable_mediated_pmu=1"));
+    }
+
+    #[test]
+    fn amd_is_refused_what_it_cannot_give() {
+        let refusal = |change: fn(&mut Request)| {
+            let mut request = Request::new(Mode::Passthrough);
+            change(&mut request);
+            amd_host(true).plan(&request).err()
+        };
+        let no_lbr = Refusal::NoLbr(crate::NoLbr::NotIntel);
+        assert_eq!(refusal(|it| it.lbr = true), Some(no_lbr));
+        let msrs = refusal(|it| it.msrs = Some(Default::default()));
+        assert_eq!(msrs, Some(Refusal::MsrsWithoutPatches));
+        let two = refusal(|it| it.counters.general = Some(2));
+        assert_eq!(two, Some(Refusal::SubsetOnOldAmd));
+        assert_eq!(refusal(|it| it.counters.general = Some(4)), None);
+        let fixed = refusal(|it| it.counters.fixed = Some(1));
+        assert!(matches!(fixed, Some(Refusal::TooManyCounters(_))));
     }
 
     #[test]

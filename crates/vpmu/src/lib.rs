@@ -29,15 +29,26 @@
 
 mod cpuid;
 mod error;
+mod event;
+mod filter;
 mod host;
+mod lbr;
+mod msr_groups;
+mod perf_capabilities;
 mod plan;
 mod request;
 mod statistics;
+mod subset;
 pub mod uapi;
 
-pub use error::{Error, Refusal};
+pub use error::{Error, ParseError, Refusal};
+pub use event::Event;
+pub use filter::Filter;
 pub use host::{Counters, Host};
+pub use lbr::NoLbr;
+pub use msr_groups::MsrGroups;
 pub use plan::{Backend, Plan};
 pub use request::{Mode, Request};
 pub use statistics::{Counts, Statistics};
+pub use subset::Subset;
 pub use tallyvm_nmi::{self as nmi, Policy};

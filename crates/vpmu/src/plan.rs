@@ -3,20 +3,14 @@
 use std::{fmt, io};
 
 use kvm_bindings::{
-    CpuId, KVM_CAP_PMU_CAPABILITY, KVM_MAX_CPUID_ENTRIES, KVM_PMU_CAP_DISABLE, Msrs,
-    kvm_enable_cap, kvm_msr_entry,
+    CpuId, KVM_CAP_PMU_CAPABILITY, KVM_MAX_CPUID_ENTRIES, KVM_PMU_CAP_DISABLE, kvm_enable_cap,
 };
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 
+use crate::filter::KvmFilter;
 use crate::nmi::host::{Cpus, Facts, watchdog_is_on};
-use crate::uapi::{
-    KVM_PMU_PASSTHROUGH_ENABLE, KVM_PMU_PASSTHROUGH_NMI, KVM_PMU_PASSTHROUGH_NMI_ON_DEMAND,
-    PassthroughConfig,
-};
-use crate::{Error, Policy, Refusal, cpuid};
-
-const IA32_PERF_CAPABILITIES: u32 = 0x345;
-const FULL_WIDTH_WRITES: u64 = 1 << 13;
+use crate::uapi::{KVM_PMU_PASSTHROUGH_SELECTORS, PassthroughConfig};
+use crate::{Counters, Error, NoLbr, Refusal, cpuid, perf_capabilities};
 
 /// What provides a guest's counters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,14 +41,15 @@ impl fmt::Display for Backend {
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub(crate) backend: Backend,
-    pub(crate) nmi: Option<NmiPlan>,
     pub(crate) notice: Option<&'static str>,
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct NmiPlan {
-    pub policy: Policy,
-    pub cpus: Cpus,
+    /// For `KVM_SET_PMU_PASSTHROUGH`, if that is the backend.
+    pub(crate) flags: u32,
+    /// The CPUs that can arm, with NMI passthrough.
+    pub(crate) nmi_cpus: Option<Cpus>,
+    /// The guest's counters, if they are fewer than KVM offers.
+    pub(crate) subset: Option<Counters>,
+    pub(crate) filter: Option<KvmFilter>,
+    pub(crate) has_lbr: bool,
 }
 
 impl Plan {
@@ -71,32 +66,31 @@ impl Plan {
     /// The host CPUs to keep the vCPUs' threads on, if it matters. With NMI passthrough they are
     /// those that can arm: a vCPU runs safely on any other, but there every PMI causes an exit.
     pub fn vcpu_cpus(&self) -> Option<&Cpus> {
-        self.nmi.as_ref().map(|nmi| &nmi.cpus)
+        self.nmi_cpus.as_ref()
     }
 
-    /// Sets the VM's PMU mode. Call this before the first vCPU is created.
+    /// Sets the VM's PMU mode and event filter. Call this before the first vCPU is created.
     pub fn configure_vm(&self, vm: &VmFd) -> Result<(), Error> {
         match self.backend {
-            Backend::None => disable_pmu(vm),
-            Backend::Emulated | Backend::Mediated => Ok(()),
-            Backend::Passthrough => PassthroughConfig::new(self.passthrough_flags())
+            Backend::None => disable_pmu(vm)?,
+            Backend::Emulated | Backend::Mediated => {}
+            Backend::Passthrough => PassthroughConfig::new(self.flags)
                 .set(vm)
-                .map_err(|error| self.explain_rejection(error)),
+                .map_err(|error| self.explain_rejection(error))?,
         }
+        if let Some(filter) = &self.filter {
+            filter.set(vm).map_err(Error::kvm("set the event filter"))?;
+        }
+        Ok(())
     }
 
-    fn passthrough_flags(&self) -> u32 {
-        let nmi_flags = match self.nmi.as_ref().map(|nmi| nmi.policy) {
-            None => 0,
-            Some(Policy::OnDemand) => KVM_PMU_PASSTHROUGH_NMI | KVM_PMU_PASSTHROUGH_NMI_ON_DEMAND,
-            Some(_) => KVM_PMU_PASSTHROUGH_NMI,
-        };
-        KVM_PMU_PASSTHROUGH_ENABLE | nmi_flags
-    }
-
-    /// Consent can be withdrawn, and CPUs can go offline, after a plan was made.
     fn explain_rejection(&self, error: io::Error) -> Error {
-        match self.nmi.as_ref().map(|_| Facts::gather(true).judge()) {
+        let has_selectors = self.flags & KVM_PMU_PASSTHROUGH_SELECTORS != 0;
+        if has_selectors && error.raw_os_error() == Some(libc::EOPNOTSUPP) {
+            return Refusal::SelectorsWithSmt.into();
+        }
+        // Consent can be withdrawn, and CPUs can go offline, after a plan was made.
+        match self.nmi_cpus.as_ref().map(|_| Facts::gather(true).judge()) {
             Some(verdict) if !verdict.is_fit() => Refusal::UnfitForNmis(verdict).into(),
             _ => Error::kvm("enable PMU passthrough")(error),
         }
@@ -113,7 +107,7 @@ impl Plan {
         if self.backend == Backend::Passthrough {
             let in_force = PassthroughConfig::get(vm)
                 .map_err(Error::kvm("report the PMU passthrough configuration"))?;
-            if self.passthrough_flags() & !in_force.flags != 0 {
+            if self.flags & !in_force.flags != 0 {
                 return Err(Error::Withdrawn);
             }
         }
@@ -126,7 +120,10 @@ impl Plan {
         if self.backend == Backend::None {
             cpuid::hide_counters(cpuid);
         }
-        if self.nmi.is_some() {
+        if let Some(counters) = self.subset {
+            cpuid::limit_counters(cpuid, counters);
+        }
+        if self.nmi_cpus.is_some() {
             cpuid::hide_vmx(cpuid);
             cpuid::offer_unknown_nmi_hypercall(cpuid);
         }
@@ -140,10 +137,13 @@ impl Plan {
         let cpuid = vcpu
             .get_cpuid2(KVM_MAX_CPUID_ENTRIES)
             .map_err(Error::kvm("report a vCPU's CPUID"))?;
-        if !cpuid::has_perf_capabilities(&cpuid) {
-            return Ok(());
+        let has_lbr = cpuid::has_perf_capabilities(&cpuid)
+            && perf_capabilities::restrict(vcpu, self.has_lbr)
+                .map_err(Error::kvm("set IA32_PERF_CAPABILITIES"))?;
+        if self.has_lbr && !has_lbr {
+            return Err(Refusal::NoLbr(NoLbr::Hidden).into());
         }
-        keep_only_full_width_writes(vcpu).map_err(Error::kvm("set IA32_PERF_CAPABILITIES"))
+        Ok(())
     }
 
     /// Tries the plan on a throwaway VM, to learn whether the host would hand its PMU over now.
@@ -170,19 +170,4 @@ fn disable_pmu(vm: &VmFd) -> Result<(), Error> {
     };
     vm.enable_cap(&capability)
         .map_err(Error::kvm("disable the VM's PMU"))
-}
-
-/// KVM starts a vCPU with everything that it supports, which can include PEBS and the LBR.
-fn keep_only_full_width_writes(vcpu: &VcpuFd) -> io::Result<()> {
-    let entry = kvm_msr_entry {
-        index: IA32_PERF_CAPABILITIES,
-        ..Default::default()
-    };
-    let mut msrs = Msrs::from_entries(&[entry]).map_err(io::Error::other)?;
-    let read = vcpu.get_msrs(&mut msrs)?;
-    msrs.as_mut_slice()[0].data &= FULL_WIDTH_WRITES;
-    if read != 1 || vcpu.set_msrs(&msrs)? != 1 {
-        return Err(io::ErrorKind::Unsupported.into());
-    }
-    Ok(())
 }

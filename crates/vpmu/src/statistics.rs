@@ -29,6 +29,12 @@ pub struct Counts {
     pub pmu_reclaims: u64,
     /// Entries with a switch of their own, because the host had perf events on that CPU.
     pub pmu_fallbacks: u64,
+    /// Times that the guest began to use its PMU, so that KVM began to switch it.
+    pub pmu_arms: u64,
+    /// Times that KVM found it idle, and left the hardware to the host again.
+    pub pmu_disarms: u64,
+    /// Times that the guest's last branch records were loaded into the hardware.
+    pub lbr_loads: u64,
     /// Those of NMI passthrough.
     pub nmi: nmi::Counts,
 }
@@ -45,6 +51,9 @@ impl Counts {
             ("pmu_loads", &mut self.pmu_loads),
             ("pmu_reclaims", &mut self.pmu_reclaims),
             ("pmu_fallbacks", &mut self.pmu_fallbacks),
+            ("pmu_arms", &mut self.pmu_arms),
+            ("pmu_disarms", &mut self.pmu_disarms),
+            ("lbr_loads", &mut self.lbr_loads),
         ];
         own.into_iter().chain(self.nmi.named_mut())
     }

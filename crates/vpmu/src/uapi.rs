@@ -15,6 +15,17 @@ pub const KVM_PMU_PASSTHROUGH_ENABLE: u32 = 1 << 0;
 pub const KVM_PMU_PASSTHROUGH_NMI: u32 = 1 << 1;
 /// Limits [`KVM_PMU_PASSTHROUGH_NMI`] to the times when the guest asks for it.
 pub const KVM_PMU_PASSTHROUGH_NMI_ON_DEMAND: u32 = 1 << 2;
+/// Passes RDPMC and the global MSRs through even if the guest lacks some of the hardware's counters.
+pub const KVM_PMU_PASSTHROUGH_SUBSET: u32 = 1 << 3;
+/// Intercepts the counter MSRs and RDPMC.
+pub const KVM_PMU_PASSTHROUGH_TRAP_COUNTERS: u32 = 1 << 4;
+/// Intercepts the global control and status MSRs.
+pub const KVM_PMU_PASSTHROUGH_TRAP_GLOBALS: u32 = 1 << 5;
+/// Passes the event selectors through. KVM refuses it beside an event filter, and where they could
+/// count a sibling hyperthread.
+pub const KVM_PMU_PASSTHROUGH_SELECTORS: u32 = 1 << 6;
+/// Gives the guest the last branch records, which are switched once it uses them.
+pub const KVM_PMU_PASSTHROUGH_LBR: u32 = 1 << 7;
 /// The VM ioctl that sets the configuration.
 pub const KVM_SET_PMU_PASSTHROUGH: u64 = ioctl_expr(_IOC_WRITE, KVMIO, 0xf8, CONFIG_SIZE);
 /// The VM ioctl that reads the configuration in force.

@@ -25,7 +25,7 @@ fn check_doctor(backends: [Option<&str>; 2], words: &str) -> Value {
         assert_eq!(mode["available"], backend.is_some());
         assert_eq!(mode["problem"].is_null(), backend.is_some());
     }
-    assert_eq!(report["unsupported"], json!(["pebs", "top-down", "lbr"]));
+    assert_eq!(report["unsupported"], json!(["pebs", "top-down"]));
     let text = sh("tallyvm doctor").output();
     assert!(text.contains(words), "{text}");
     report

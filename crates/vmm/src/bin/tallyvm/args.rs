@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, ValueEnum};
-use tallyvm::pmu::{Mode, Policy};
+use tallyvm::pmu::{Event, Filter, Mode, MsrGroups, Policy, Request, Subset};
 
 /// A microVM monitor whose guests get the hardware performance counters.
 #[derive(Parser)]
@@ -49,6 +49,23 @@ pub struct Run {
     #[arg(long, value_name = "WHEN", num_args = 0..=1, require_equals = true)]
     #[arg(default_missing_value = "always")]
     nmi_passthrough: Option<When>,
+    /// Give the guest only so many general and fixed counters
+    #[arg(long, value_name = "gp=N,fixed=M")]
+    pmu_counters: Option<Subset>,
+    /// The MSRs that skip exits: any of counters, globals and selectors, or none
+    /// [default: counters,globals]
+    #[arg(long, value_name = "GROUPS")]
+    pmu_msrs: Option<MsrGroups>,
+    /// Let only these events count: perf's names or raw codes, such as cycles,r20c4
+    #[arg(long, value_name = "EVENTS", value_delimiter = ',')]
+    pmu_allow: Vec<Event>,
+    /// Keep these events at zero
+    #[arg(long, value_name = "EVENTS", value_delimiter = ',')]
+    #[arg(conflicts_with = "pmu_allow")]
+    pmu_deny: Vec<Event>,
+    /// Give the guest last branch records, for perf record -b or -j
+    #[arg(long)]
+    pmu_lbr: bool,
     /// Place each vCPU on the next of these host CPUs, such as 2,4-6
     #[arg(long, value_name = "CPULIST", value_delimiter = ',', value_parser = cpu_range)]
     pub pin: Vec<RangeInclusive<u16>>,
@@ -78,7 +95,20 @@ enum When {
 }
 
 impl Run {
-    pub fn pmu_mode(&self) -> Mode {
+    pub fn pmu_request(&self) -> Request {
+        let mut request = Request::new(self.pmu_mode());
+        request.counters = self.pmu_counters.unwrap_or_default();
+        request.msrs = self.pmu_msrs;
+        request.filter = match (&self.pmu_allow[..], &self.pmu_deny[..]) {
+            ([], []) => None,
+            ([], denied) => Some(Filter::Deny(denied.into())),
+            (allowed, _) => Some(Filter::Allow(allowed.into())),
+        };
+        request.lbr = self.pmu_lbr;
+        request
+    }
+
+    fn pmu_mode(&self) -> Mode {
         match self.nmi_passthrough {
             Some(When::Always) => Mode::NmiPassthrough(Policy::Always),
             Some(When::OnDemand) => Mode::NmiPassthrough(Policy::OnDemand),

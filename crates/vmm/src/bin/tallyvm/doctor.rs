@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use serde_json::{Value, json};
 use tallyvm::pmu::nmi::host::{Finding, Verdict};
-use tallyvm::pmu::{self, Counters, Mode, Plan, Policy, Refusal, Request};
+use tallyvm::pmu::{self, Counters, Filter, Mode, MsrGroups, Plan, Policy, Refusal, Request};
 use tallyvm::{Error, Result};
 
 use crate::{FAILED, describe, notify};
@@ -21,24 +21,89 @@ const MODES: [(Mode, &str, &str); 4] = [
     ),
 ];
 
+/// A setting that refines a mode.
+struct Setting {
+    /// Its name in the JSON report.
+    name: &'static str,
+    flag: &'static str,
+    /// Puts it in a request.
+    ask: fn(&mut Request),
+}
+
+const SETTINGS: [Setting; 5] = [
+    Setting {
+        name: "counters",
+        flag: "--pmu-counters",
+        ask: |request| request.counters.general = Some(1),
+    },
+    Setting {
+        name: "msrs",
+        flag: "--pmu-msrs",
+        ask: |request| request.msrs = Some(MsrGroups::NONE),
+    },
+    Setting {
+        name: "selectors",
+        flag: "--pmu-msrs selectors",
+        ask: |request| request.msrs.get_or_insert_default().selectors = true,
+    },
+    Setting {
+        name: "filter",
+        flag: "--pmu-allow, --pmu-deny",
+        ask: |request| request.filter = Some(Filter::Allow(Vec::new())),
+    },
+    Setting {
+        name: "lbr",
+        flag: "--pmu-lbr",
+        ask: |request| request.lbr = true,
+    },
+];
+
 /// What no guest gets, with its name in the JSON report and what a user of perf will notice.
-const UNSUPPORTED: [(&str, &str); 3] = [
+const UNSUPPORTED: [(&str, &str); 2] = [
     ("pebs", "PEBS: precise events (:p), perf mem and perf c2c"),
     ("top-down", "top-down metrics: perf stat --topdown"),
-    ("lbr", "LBR: branch stacks (perf record -b or -j)"),
 ];
 
 struct Report {
     /// In the order of [`MODES`].
     modes: [Result<Plan>; MODES.len()],
+    /// In the order of [`SETTINGS`].
+    settings: [Offer; SETTINGS.len()],
     counters: Option<Counters>,
     nmi: Option<Verdict>,
 }
 
+/// The names of the modes in which a setting works, or why there is none.
+type Offer = Result<Vec<&'static str>, String>;
+
+impl Setting {
+    fn offer(&self, modes: &[Result<Plan>]) -> Offer {
+        let (mut names, mut problem) = (Vec::new(), None);
+        for (&(mode, name, _), outcome) in MODES.iter().zip(modes) {
+            if mode == Mode::Off || outcome.is_err() {
+                continue;
+            }
+            let mut request = Request::new(mode);
+            (self.ask)(&mut request);
+            match tallyvm::probe(&request) {
+                Ok(_) => names.push(name),
+                // The last mode that works is the one that offers the most.
+                Err(error) => problem = Some(describe(&error)),
+            }
+        }
+        if names.is_empty() {
+            return Err(problem.unwrap_or_else(|| "it needs one of the modes with a PMU".into()));
+        }
+        Ok(names)
+    }
+}
+
 /// Returns the exit code, which is 0 whatever the report says.
 pub fn report(as_json: bool) -> u8 {
+    let modes = MODES.map(|(mode, ..)| tallyvm::probe(&Request::new(mode)));
     let report = Report {
-        modes: MODES.map(|(mode, ..)| tallyvm::probe(&Request::new(mode))),
+        settings: SETTINGS.map(|setting| setting.offer(&modes)),
+        modes,
         counters: tallyvm::guest_counters(),
         nmi: tallyvm::nmi_verdict(),
     };
@@ -72,8 +137,17 @@ impl Report {
                 });
                 (*name, details)
             });
+        let settings = SETTINGS.iter().zip(&self.settings).map(|(setting, offer)| {
+            let details = json!({
+                "available": offer.is_ok(),
+                "modes": offer.as_deref().unwrap_or_default(),
+                "problem": offer.as_ref().err(),
+            });
+            (setting.name, details)
+        });
         json!({
             "modes": Value::from_iter(modes),
+            "settings": Value::from_iter(settings),
             "counters": self.counters.map(|c| json!({ "general": c.general, "fixed": c.fixed })),
             "nmi": self.nmi.as_ref().map(nmi_json),
             "unsupported": UNSUPPORTED.map(|(name, _)| name),
@@ -106,11 +180,20 @@ impl Report {
             lines.push(format!(
                 "A guest with a PMU gets {general} general and {fixed} fixed counters."
             ));
+            lines.push("Settings of that PMU:".into());
+            lines.extend(SETTINGS.iter().zip(&self.settings).map(setting_line));
         }
         lines.extend(self.nmi.iter().flat_map(nmi_lines));
         lines.push("No guest gets:".into());
         lines.extend(UNSUPPORTED.map(|(_, description)| format!("  {description}")));
         lines
+    }
+}
+
+fn setting_line((Setting { flag, .. }, offer): (&Setting, &Offer)) -> String {
+    match offer {
+        Ok(modes) => format!("  {flag:<25}yes, with --{}", modes.join(" or --")),
+        Err(problem) => format!("  {flag:<25}no: {problem}"),
     }
 }
 

@@ -9,7 +9,6 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
-use tallyvm::pmu::Request;
 use tallyvm::{Config, Error, Exit, Finished, Program, Result, Vm};
 
 use crate::args::Run;
@@ -49,7 +48,7 @@ fn configure(arguments: &Run) -> Result<Config> {
         .cmdline(arguments.cmdline.as_deref().unwrap_or_default())
         .cpus(arguments.cpus)
         .memory_mib(arguments.memory)
-        .pmu(Request::new(arguments.pmu_mode()))
+        .pmu(arguments.pmu_request())
         .pin(arguments.pin.iter().cloned().flatten().map(usize::from));
     if let Some(initrd) = &arguments.initrd {
         config = config.initrd(initrd);

@@ -1,0 +1,84 @@
+//! Whether a guest can have last branch records.
+
+use std::arch::x86_64::__cpuid_count;
+
+use kvm_ioctls::Kvm;
+
+use crate::uapi::KVM_PMU_PASSTHROUGH_LBR;
+use crate::{Backend, cpuid, perf_capabilities};
+
+/// Why a guest cannot have last branch records. The message gives the cause and the remedy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum NoLbr {
+    /// The processor is not Intel's.
+    #[error("KVM gives them to guests only on Intel processors; use such a host")]
+    NotIntel,
+    /// The processor has the architectural LBR.
+    #[error(
+        "this processor has the architectural kind, which KVM does not give to guests; use a \
+         host from before Sapphire Rapids and Alder Lake"
+    )]
+    Architectural,
+    /// KVM has found no LBR that it can use.
+    #[error(
+        "KVM offers none on this host; use bare metal with an Intel processor from Skylake to \
+         Ice Lake and, for passthrough, the current tallyvm patches"
+    )]
+    NotOffered,
+    /// The guest would get the mediated vPMU, on a host whose passthrough has them.
+    #[error("KVM's mediated vPMU has none; use --pmu-passthrough")]
+    OnlyWithPassthrough,
+    /// The guest would get the mediated vPMU, on a host where no mode has them.
+    #[error(
+        "KVM's mediated vPMU has none; install the tallyvm patches and use --pmu-passthrough, or \
+         boot the host with kvm_intel.enable_mediated_pmu=0 and use --pmu"
+    )]
+    Mediated,
+    /// The vCPU's CPUID or `IA32_PERF_CAPABILITIES` leaves them out.
+    #[error(
+        "the vCPU's CPUID or IA32_PERF_CAPABILITIES hides them; keep PDCM, and leave that MSR to \
+         the plan"
+    )]
+    Hidden,
+}
+
+/// What a host offers.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Support {
+    NotIntel,
+    Architectural,
+    NotOffered,
+    Emulated,
+    Passthrough,
+}
+
+impl Support {
+    pub fn probe(kvm: &Kvm, is_intel: bool, passthrough_flags: u32) -> Self {
+        let features = __cpuid_count(cpuid::EXTENDED_FEATURES, 0);
+        if !is_intel {
+            Self::NotIntel
+        } else if features.edx & cpuid::EXTENDED_FEATURES_EDX_ARCH_LBR != 0 {
+            Self::Architectural
+        } else if passthrough_flags & KVM_PMU_PASSTHROUGH_LBR != 0 {
+            Self::Passthrough
+        } else if perf_capabilities::offer_lbr(kvm) {
+            Self::Emulated
+        } else {
+            Self::NotOffered
+        }
+    }
+
+    pub fn check(self, backend: Backend) -> Result<(), NoLbr> {
+        match (self, backend) {
+            (Self::Emulated, Backend::Emulated) | (Self::Passthrough, Backend::Passthrough) => {
+                Ok(())
+            }
+            (Self::NotIntel, _) => Err(NoLbr::NotIntel),
+            (Self::Architectural, _) => Err(NoLbr::Architectural),
+            (Self::Passthrough, _) => Err(NoLbr::OnlyWithPassthrough),
+            (_, Backend::Mediated) => Err(NoLbr::Mediated),
+            _ => Err(NoLbr::NotOffered),
+        }
+    }
+}

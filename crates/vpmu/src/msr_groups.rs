@@ -1,0 +1,72 @@
+//! Which of the PMU's registers a guest reaches without an exit.
+
+use std::str::FromStr;
+
+use crate::ParseError;
+use crate::uapi::{
+    KVM_PMU_PASSTHROUGH_SELECTORS, KVM_PMU_PASSTHROUGH_TRAP_COUNTERS,
+    KVM_PMU_PASSTHROUGH_TRAP_GLOBALS,
+};
+
+/// The groups of MSRs that are passed through. The others still work, at an exit for each access.
+///
+/// It parses from a list of the fields' names, or from `none`. The default is `counters,globals`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MsrGroups {
+    /// The general and fixed counters, and `RDPMC`.
+    pub counters: bool,
+    /// `IA32_PERF_GLOBAL_CTRL`, `_STATUS` and `_OVF_CTRL`.
+    pub globals: bool,
+    /// `IA32_PERFEVTSELx`, and `IA32_FIXED_CTR_CTRL` if the guest has all the hardware's fixed
+    /// counters. Refused beside a filter, and where they could count a sibling hyperthread.
+    pub selectors: bool,
+}
+
+impl MsrGroups {
+    /// Every access exits.
+    pub const NONE: Self = Self {
+        counters: false,
+        globals: false,
+        selectors: false,
+    };
+
+    pub(crate) fn flags(self) -> u32 {
+        let flag = |is_set, flag| if is_set { flag } else { 0 };
+        flag(!self.counters, KVM_PMU_PASSTHROUGH_TRAP_COUNTERS)
+            | flag(!self.globals, KVM_PMU_PASSTHROUGH_TRAP_GLOBALS)
+            | flag(self.selectors, KVM_PMU_PASSTHROUGH_SELECTORS)
+    }
+}
+
+impl Default for MsrGroups {
+    fn default() -> Self {
+        Self {
+            counters: true,
+            globals: true,
+            selectors: false,
+        }
+    }
+}
+
+impl FromStr for MsrGroups {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        const EXPECTED: ParseError =
+            ParseError("expected a list of counters, globals and selectors, or none");
+        let mut groups = Self::NONE;
+        if text == "none" {
+            return Ok(groups);
+        }
+        for name in text.split(',') {
+            match name.trim() {
+                "counters" => groups.counters = true,
+                "globals" => groups.globals = true,
+                "selectors" => groups.selectors = true,
+                _ => return Err(EXPECTED),
+            }
+        }
+        Ok(groups)
+    }
+}
