@@ -7,7 +7,7 @@ use std::panic::Location;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 
-use tallyvm_guest_tests::pmu::msr::GLOBAL_CTRL;
+use tallyvm_guest_tests::pmu::msr::{EVTSEL_EN, EVTSEL0, GLOBAL_CTRL};
 use tallyvm_guest_tests::pmu::workload::same_count;
 
 pub const DONE_PORT: u16 = 0xf4;
@@ -119,6 +119,11 @@ pub fn rdmsr(msr: u32) -> u64 {
 pub fn wrmsr(msr: u32, value: u64) {
     // SAFETY: routines write only PMU and APIC registers, which touch no memory.
     unsafe { asm!("wrmsr", in("ecx") msr, in("rax") value, in("rdx") value >> 32) };
+}
+
+/// Makes KVM load the PMU, and keep it armed: enables `counter`'s selector, for no ring.
+pub fn arm_with(counter: u32) {
+    wrmsr(EVTSEL0 + counter, EVTSEL_EN);
 }
 
 /// Enables `counters` around `passes` passes of a loop with one branch and one CPUID exit, and

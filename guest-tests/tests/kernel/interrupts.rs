@@ -91,13 +91,13 @@ extern "C" fn write_the_lvtpc(mailbox: &Mailbox) {
         u64::from(apic::read(LVTPC))
     };
     apic::enable(mailbox.argument.load(SeqCst));
+    wrmsr(GLOBAL_CTRL, 0);
+    wrmsr(EVTSEL0, SAMPLE_BRANCHES);
     mailbox.check(written(u32::MAX), WRITABLE.into());
     apic::write(SPURIOUS_VECTOR, 0);
     mailbox.check(written(AS_NMI), (AS_NMI | MASKED).into());
     apic::write(SPURIOUS_VECTOR, SOFTWARE_ENABLE);
     mailbox.check(written(AS_NMI), AS_NMI.into());
-    wrmsr(GLOBAL_CTRL, 0);
-    wrmsr(EVTSEL0, SAMPLE_BRANCHES);
     mailbox.check(nmis_from_an_overflow(mailbox), 1);
 
     while !mailbox.stop.load(SeqCst) {

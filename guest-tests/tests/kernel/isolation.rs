@@ -16,7 +16,7 @@ use vm_memory::{FileOffset, MmapRegion};
 
 use crate::apic::{self, AS_NMI, LVTPC, X2APIC};
 use crate::bare_vm::{BareVm, Options};
-use crate::guest::{Mailbox, count, rdmsr, wrmsr};
+use crate::guest::{Mailbox, arm_with, count, rdmsr, wrmsr};
 use crate::{GUEST_CPU, Outcome, TEST_CPU, beside_the_guest, ensure};
 
 const EXITS_PER_ROUND: u64 = 2;
@@ -48,6 +48,8 @@ extern "C" fn witness(mailbox: &Mailbox) {
     let fixed_control = (owner & 3) << 4;
     let count_branches = EVENT_BRANCHES | EVTSEL_OS | EVTSEL_EN;
 
+    // Or these reads would not reach the hardware.
+    arm_with(1);
     for msr in [A_PMC0, EVTSEL0, FIXED_CTR_CTRL, GLOBAL_STATUS] {
         mailbox.check(rdmsr(msr), 0);
     }

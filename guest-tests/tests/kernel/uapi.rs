@@ -8,7 +8,7 @@ use tallyvm_vpmu::{Counts, Error, Host, Mode, Plan, Request};
 use vmm_sys_util::ioctl::ioctl_with_ref;
 
 use crate::bare_vm::{BareVm, Options};
-use crate::guest::{Mailbox, count};
+use crate::guest::{Mailbox, arm_with, count};
 use crate::{Outcome, ensure};
 
 fn plan(kvm: &Kvm, mode: Mode) -> Plan {
@@ -82,6 +82,7 @@ const EXITS: u64 = 1000;
 
 fn counts_after_many_exits(mode: Mode) -> Counts {
     extern "C" fn exit_often(_: &Mailbox) {
+        arm_with(0);
         count(1, EXITS, 1);
     }
     let options = Options {

@@ -53,6 +53,7 @@ pub fn the_switch_does_nothing_unless_on_demand() -> Outcome {
 
 pub fn only_ring_0_reports_unknown_nmis() -> Outcome {
     extern "C" fn routine(mailbox: &Mailbox) {
+        prepare_counter();
         check_result(mailbox, hypercall_from_ring_3(UNKNOWN_NMI), REFUSED);
         for number in [START, STOP, UNKNOWN_NMI] {
             check_result(mailbox, hypercall(number), 0);

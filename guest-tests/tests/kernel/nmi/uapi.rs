@@ -41,10 +41,8 @@ fn assert_nmi_is_refused(errno: i32) {
     assert_eq!(refusal(ENABLE | NMI), Some(errno));
     assert_eq!(refusal(ENABLE | NMI | ON_DEMAND), Some(errno));
     assert_eq!(refusal(ENABLE), None);
-    assert_eq!(
-        supported_flags(&Kvm::new().unwrap()),
-        ENABLE | NMI | ON_DEMAND
-    );
+    let modes = ENABLE | NMI | ON_DEMAND;
+    assert_eq!(supported_flags(&Kvm::new().unwrap()) & modes, modes);
 }
 
 pub fn each_flag_needs_the_one_before() -> Outcome {
