@@ -80,14 +80,25 @@ pub fn module_parameters(command_line: &str, module: &str) -> Vec<String> {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 #[non_exhaustive]
 pub enum Cpu {
-    /// Skylake-X
+    /// Skylake-X: PMU version 4, with 4 general and 3 fixed counters
     Skylake,
+    /// Ice Lake: PMU version 5, with 8 general and 4 fixed counters
+    Icelake,
 }
 
 impl Cpu {
     pub(crate) fn bochs_model(self) -> &'static str {
         match self {
             Self::Skylake => "corei7_skylake_x",
+            Self::Icelake => "corei7_icelake_u",
+        }
+    }
+
+    /// The speed that the model's CPUID states, at which the simulator's clock must run.
+    pub(crate) fn hertz(self) -> u64 {
+        match self {
+            Self::Skylake => 3_500_000_000,
+            Self::Icelake => 1_497_600_000,
         }
     }
 }

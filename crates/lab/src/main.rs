@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
-use tallyvm_lab::{DeadlinePassed, HostKind, Lab, Run, Settings, Sweep};
+use tallyvm_lab::{Cpu, DeadlinePassed, HostKind, Lab, Run, Settings, Sweep};
 
 const TIMED_OUT: u8 = 124;
 const LAB_FAILED: u8 = 125;
@@ -44,6 +44,9 @@ enum Action {
         #[arg(long = "host", value_enum, value_name = "HOST")]
         #[arg(default_values = ["emulated", "mediated", "patched", "switchable"])]
         hosts: Vec<HostKind>,
+        /// The processor
+        #[arg(long, value_enum, default_value_t = Cpu::Skylake)]
+        cpu: Cpu,
     },
 }
 
@@ -72,9 +75,9 @@ fn act(lab: &Lab, action: Action) -> Result<u8> {
         }
         Action::CheckSeries { style_only } => lab.check_series(style_only).map(|()| 0),
         Action::DebugTests { arguments } => lab.run_debug_tests(&arguments).map(|()| 0),
-        Action::Selftests { hosts } => {
+        Action::Selftests { hosts, cpu } => {
             for host in hosts {
-                lab.run_selftests(host, Sweep::Whole, &mut io::stdout())?;
+                lab.run_selftests(host, cpu, Sweep::Whole, &mut io::stdout())?;
             }
             Ok(0)
         }

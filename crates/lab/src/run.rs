@@ -34,6 +34,9 @@ pub struct Run {
     // With more, QEMU 7.2 now and then runs stale code while Linux patches itself.
     #[arg(default_value_if("host", "amd", "1"))]
     pub cpus: u8,
+    /// Pair the CPUs as the two threads of a core
+    #[arg(long)]
+    pub smt: bool,
     /// The host's memory in MiB, 256 to 2048; guests may have more if they leave it untouched
     #[arg(long = "memory", default_value_t = 1024, value_name = "MIB")]
     pub memory_mib: u32,
@@ -105,9 +108,19 @@ impl Run {
             self.skid == 0 || self.host != HostKind::Amd,
             "--skid needs a PMU, and the AMD host has none"
         );
+        for (option, is_given) in [
+            ("--x2apic", self.x2apic),
+            ("--smt", self.smt),
+            ("--cpu", self.cpu != Cpu::Skylake),
+        ] {
+            ensure!(
+                !is_given || self.host != HostKind::Amd,
+                "{option} needs an Intel host"
+            );
+        }
         ensure!(
-            !self.x2apic || self.host != HostKind::Amd,
-            "--x2apic needs an Intel host"
+            !self.smt || self.cpus.is_multiple_of(2),
+            "--smt needs an even number of --cpus"
         );
         let size: u64 = self
             .copies()?

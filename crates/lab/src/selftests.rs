@@ -8,7 +8,7 @@ use std::process::Command;
 use anyhow::{Result, bail};
 
 use crate::tool::{self, Tool, step};
-use crate::{HostKind, Lab, Run, Variant, packages};
+use crate::{Cpu, HostKind, Lab, Run, Variant, packages};
 
 const SELFTESTS: [&str; 3] = [
     "vmx_pmu_caps_test",
@@ -49,6 +49,7 @@ impl Lab {
     pub fn run_selftests(
         &self,
         host: HostKind,
+        cpu: Cpu,
         sweep: Sweep,
         output: &mut dyn Write,
     ) -> Result<()> {
@@ -63,6 +64,7 @@ impl Lab {
         let script = String::from_iter(switches.into_iter().map(turn_on)) + &sweep.script();
         let mut run = Run::new(["sh", "-e", "-c", &script]);
         run.host = host;
+        run.cpu = cpu;
         run.files = self.selftests()?.into();
 
         let name = format!("{host:?}").to_lowercase();

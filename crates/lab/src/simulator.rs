@@ -57,12 +57,13 @@ impl Simulator {
         // Under a plain name, which needs no quoting in the configuration.
         std::os::unix::fs::symlink(&bochs.bios, directory.join("bios"))?;
 
+        let threads = if run.smt { 2 } else { 1 };
         let mut lines = vec![
-            // The speed must be the one that the model's CPUID states.
             format!(
-                "cpu: model={}, count={}, ips=3500000000, quantum=32, reset_on_triple_fault=0",
+                "cpu: model={}, count=1:{}:{threads}, ips={}, quantum=32, reset_on_triple_fault=0",
                 run.cpu.bochs_model(),
-                run.cpus
+                run.cpus / threads,
+                run.cpu.hertz()
             ),
             format!("memory: guest={0}, host={0}", run.memory_mib),
             // Linux stirs the date into its random numbers, so a fixed one helps runs to repeat.

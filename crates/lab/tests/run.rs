@@ -195,7 +195,7 @@ fn what_cannot_work_is_refused_before_any_build() {
         .set_len(1 << 30)
         .unwrap();
     let long = "x".repeat(3000);
-    let cases: [(&[&str], &str); 11] = [
+    let cases: [(&[&str], &str); 14] = [
         (
             &["--host", "patched", "--cpus", "0"],
             "--cpus must be 1 to 8",
@@ -204,6 +204,12 @@ fn what_cannot_work_is_refused_before_any_build() {
         (&["--host-args", &long], "too long"),
         (&["--host", "amd", "--skid", "1"], "needs a PMU"),
         (&["--host", "amd", "--x2apic"], "needs an Intel host"),
+        (&["--host", "amd", "--smt"], "--smt needs an Intel host"),
+        (
+            &["--host", "amd", "--cpu", "icelake"],
+            "--cpu needs an Intel host",
+        ),
+        (&["--smt"], "an even number"),
         (&["--file", "absent"], "cannot read absent"),
         (&["--file", "d"], "not a regular file"),
         (&["--file", "same", "--file", "d/same"], "the same name"),

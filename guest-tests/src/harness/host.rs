@@ -7,7 +7,7 @@ use std::{fs, thread};
 use anyhow::Result;
 use kvm_ioctls::Kvm;
 use serde::{Deserialize, Serialize};
-use tallyvm_lab::{HostKind, Lab, Run, Variant};
+use tallyvm_lab::{Cpu, HostKind, Lab, Run, Variant};
 use tallyvm_vpmu::{Backend, Mode, Policy, Request};
 
 use super::Errand;
@@ -104,6 +104,18 @@ impl Host {
     pub fn cpus(mut self, count: u8) -> Self {
         self.run.cpus = count;
         self
+    }
+
+    /// An Ice Lake processor in place of Skylake; lab only.
+    pub fn icelake(mut self) -> Self {
+        self.run.cpu = Cpu::Icelake;
+        self.lab_only()
+    }
+
+    /// The CPUs paired as the two threads of a core; lab only.
+    pub fn smt(mut self) -> Self {
+        self.run.smt = true;
+        self.lab_only()
     }
 
     /// This much memory in the lab.

@@ -27,17 +27,17 @@ fn events_count_exactly() {
 
 /// Checks what counter 0 makes of `code` in user mode, for each selector.
 #[track_caller]
-fn check(pmu: &Pmu, mut code: impl FnMut(u32) -> u32, expected: &[(u64, u32)]) {
+pub fn check(pmu: &Pmu, mut code: impl FnMut(u32) -> u32, expected: &[(u64, u32)]) {
     for &(selector, count) in expected {
         pmu.start(0, selector | EVTSEL_USR);
         assert_eq!(code(0), count, "selector {selector:#x}");
     }
 }
 
-const BRANCHY_INSTRUCTIONS: u32 = 14 + PROBE_INSTRUCTIONS;
+pub const BRANCHY_INSTRUCTIONS: u32 = 14 + PROBE_INSTRUCTIONS;
 
 #[rustfmt::skip]
-fn branchy(counter: u32) -> u32 {
+pub fn branchy(counter: u32) -> u32 {
     probe!(counter, &mut [],
         "mov ecx, 5",
         "2: loop 2b",

@@ -8,7 +8,7 @@ use tallyvm_guest_tests::pmu::meter::Reading;
 use tallyvm_guest_tests::pmu::msr::*;
 use tallyvm_guest_tests::pmu::workload::known_loop;
 
-use crate::{MAX_COUNT, METER, Pmu, bare_metal};
+use crate::{DEBUGCTL, MAX_COUNT, METER, Pmu, bare_metal};
 
 /// The counter that these tests drive. perf hands it out last.
 const COUNTER: u32 = 3;
@@ -68,7 +68,6 @@ fn overflow(pmu: &Pmu, flags: u64) -> (u64, u64) {
 }
 
 fn counters_freeze_until_the_status_is_reset(pmu: &Pmu) {
-    const DEBUGCTL: u32 = 0x1d9;
     const FREEZE_ON_PMI: u64 = 1 << 12;
     const FROZEN: u64 = 1 << 59;
 

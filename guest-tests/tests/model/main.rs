@@ -2,11 +2,15 @@
 //! is modelled.
 
 mod events;
+mod icelake;
 mod interrupts;
+mod lbr;
 mod meter;
 mod nmi;
+mod real_mode;
 mod registers;
 mod selftests;
+mod topology;
 
 use std::fs;
 
@@ -14,12 +18,18 @@ use tallyvm_guest_tests::Host;
 use tallyvm_guest_tests::pmu::msr::{Device, EVTSEL_EN, EVTSEL0};
 use tallyvm_guest_tests::pmu::pin_thread;
 
+const DEBUGCTL: u32 = 0x1d9;
+const PERF_CAPABILITIES: u32 = 0x345;
+const GLOBAL_STATUS_SET: u32 = 0x391;
+
 /// The counters' width.
 const MAX_COUNT: u64 = (1 << 48) - 1;
-/// The enable or overflow bits of four general and three fixed counters.
+/// The enable or overflow bits of Skylake's four general and three fixed counters.
 const ALL_COUNTERS: u64 = 0x7_0000_000f;
 /// Set in RDPMC's index for a fixed counter.
 const RDPMC_FIXED: u32 = 1 << 30;
+/// RDPMC's index for `IA32_PERF_METRICS`.
+const RDPMC_METRICS: u32 = 1 << 29;
 /// RDPMC's index for the first of the meter's counts.
 const METER: u32 = 0x7ab0_0000;
 
@@ -56,6 +66,14 @@ impl Pmu {
     #[track_caller]
     fn write(&self, msr: u32, value: u64) {
         self.0.write(msr, value).unwrap();
+    }
+
+    /// The bits that can each be written to `msr` alone. Leaves it zero.
+    fn writable_bits(&self, msr: u32) -> u64 {
+        let bits = (0..64).map(|bit| 1 << bit);
+        let accepted = bits.filter(|&bit| self.0.write(msr, bit).is_ok()).sum();
+        self.write(msr, 0);
+        accepted
     }
 
     fn start(&self, counter: u32, selector: u64) {

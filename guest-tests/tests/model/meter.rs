@@ -3,14 +3,12 @@
 use std::thread;
 use std::time::Duration;
 
-use kvm_bindings::{kvm_regs, kvm_userspace_memory_region};
-use kvm_ioctls::{Kvm, VcpuExit};
 use tallyvm_guest_tests::on_host;
 use tallyvm_guest_tests::pmu::meter::{Reading, rdpmc};
 use tallyvm_guest_tests::pmu::msr::*;
-use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
 
 use crate::events::interrupted_fills;
+use crate::real_mode::{HANDLER, STACK, run_in_real_mode};
 use crate::{METER, PROBE_INSTRUCTIONS, Pmu, bare_metal, least, probe};
 
 const METER_EXITS: u32 = METER;
@@ -92,43 +90,6 @@ fn a_handler_survives_an_exit_at_its_first_instruction() {
     let registers = run_in_real_mode(DIVIDE_BY_ZERO);
     assert_eq!(registers.rip, HANDLER + 1);
     assert_eq!(registers.rsp, STACK - FRAME_SIZE);
-}
-
-const CODE: u64 = 0x400;
-const STACK: u64 = 0x1000;
-const HANDLER: u64 = 0xf000;
-
-/// Runs `code` in a new VM, to its end or to a divide error, and returns the registers.
-fn run_in_real_mode(code: &[u8]) -> kvm_regs {
-    const SIZE: u32 = 0x10000;
-    const HLT: u8 = 0xf4;
-    let memory = GuestMemoryMmap::<()>::from_ranges(&[(GuestAddress(0), SIZE as usize)]).unwrap();
-    let write = |address, bytes: &[u8]| memory.write_slice(bytes, GuestAddress(address)).unwrap();
-    write(0, &HANDLER.to_le_bytes());
-    write(CODE, &[code, &[HLT]].concat());
-    write(HANDLER, &[HLT]);
-
-    let vm = Kvm::new().unwrap().create_vm().unwrap();
-    let region = kvm_userspace_memory_region {
-        memory_size: SIZE.into(),
-        userspace_addr: memory.get_host_address(GuestAddress(0)).unwrap() as u64,
-        ..Default::default()
-    };
-    // SAFETY: `memory` is mapped at that address, and outlives the VM.
-    unsafe { vm.set_user_memory_region(region) }.unwrap();
-    let mut vcpu = vm.create_vcpu(0).unwrap();
-    let mut segments = vcpu.get_sregs().unwrap();
-    (segments.cs.base, segments.cs.selector) = (0, 0);
-    vcpu.set_sregs(&segments).unwrap();
-    let registers = kvm_regs {
-        rip: CODE,
-        rsp: STACK,
-        rflags: 2,
-        ..Default::default()
-    };
-    vcpu.set_regs(&registers).unwrap();
-    assert!(matches!(vcpu.run(), Ok(VcpuExit::Hlt)));
-    vcpu.get_regs().unwrap()
 }
 
 fn idle_cpus_execute_next_to_nothing() {

@@ -7,28 +7,65 @@ use tallyvm_guest_tests::on_host;
 use tallyvm_guest_tests::pmu::meter::rdpmc;
 use tallyvm_guest_tests::pmu::msr::*;
 
-use crate::{ALL_COUNTERS, MAX_COUNT, METER, Pmu, RDPMC_FIXED, bare_metal};
+use crate::icelake::PERF_METRICS;
+use crate::{
+    ALL_COUNTERS, GLOBAL_STATUS_SET, MAX_COUNT, METER, PERF_CAPABILITIES, Pmu, RDPMC_FIXED,
+    RDPMC_METRICS, bare_metal,
+};
 
-const PERF_CAPABILITIES: u32 = 0x345;
-const GLOBAL_STATUS_SET: u32 = 0x391;
 const GLOBAL_INUSE: u32 = 0x392;
 
 /// LBR_Frz, CTR_Frz, Ovf_Uncore and OvfBuf.
 const STATUS_FLAGS: u64 = 0b110_1100 << 56;
 
+/// Full-width writes, and LBR format 5.
+const COMMON_CAPABILITIES: u64 = 1 << 13 | 5;
+
+/// What sets a processor's registers apart.
+struct Processor {
+    leaf_0xa: [u32; 4],
+    general: u32,
+    fixed: u32,
+    has_metrics: bool,
+    /// The defined bits of `GLOBAL_CTRL`.
+    enables: u64,
+}
+
 #[test]
-fn registers_follow_the_sdm() {
-    on_host(bare_metal(), || {
-        let pmu = Pmu::take();
-        only_what_is_modelled_is_advertised(&pmu);
-        legacy_writes_are_sign_extended(&pmu);
-        rdpmc_reads_every_counter_at_full_width(&pmu);
-        rdpmc_faults();
-        absent_and_read_only_registers_fault(&pmu);
-        status_is_set_and_reset_bit_by_bit(&pmu);
-        in_use_follows_the_selectors(&pmu);
-        exactly_the_reserved_bits_fault(&pmu);
-    });
+fn skylake_follows_the_sdm() {
+    let skylake = Processor {
+        leaf_0xa: [0x0730_0404, 0, 0, 0x603],
+        general: 4,
+        fixed: 3,
+        has_metrics: false,
+        enables: ALL_COUNTERS,
+    };
+    on_host(bare_metal(), || follows_the_sdm(&skylake));
+}
+
+#[test]
+fn icelake_follows_the_sdm() {
+    const ANY_THREAD_DEPRECATED: u32 = 1 << 15;
+    let icelake = Processor {
+        leaf_0xa: [0x0830_0805, 0, 0b1111, ANY_THREAD_DEPRECATED | 0x604],
+        general: 8,
+        fixed: 4,
+        has_metrics: true,
+        enables: 0x1_000f_0000_00ff,
+    };
+    on_host(bare_metal().icelake(), || follows_the_sdm(&icelake));
+}
+
+fn follows_the_sdm(cpu: &Processor) {
+    let pmu = Pmu::take();
+    only_what_is_modelled_is_advertised(&pmu, cpu);
+    legacy_writes_are_sign_extended(&pmu);
+    rdpmc_reads_every_counter_at_full_width(&pmu, cpu);
+    rdpmc_faults(cpu);
+    absent_and_read_only_registers_fault(&pmu, cpu);
+    status_is_set_and_reset_bit_by_bit(&pmu, cpu);
+    in_use_follows_the_selectors(&pmu);
+    exactly_the_reserved_bits_fault(&pmu, cpu);
 }
 
 #[test]
@@ -39,10 +76,11 @@ fn reset_enables_the_general_counters() {
     assert_eq!(value, 0xf);
 }
 
-fn only_what_is_modelled_is_advertised(pmu: &Pmu) {
+fn only_what_is_modelled_is_advertised(pmu: &Pmu, cpu: &Processor) {
     let leaf = __cpuid(0xa);
-    assert_eq!((leaf.eax, leaf.ebx, leaf.edx), (0x0730_0404, 0, 0x603));
-    assert_eq!(pmu.read(PERF_CAPABILITIES), 1 << 13, "full-width writes");
+    assert_eq!([leaf.eax, leaf.ebx, leaf.ecx, leaf.edx], cpu.leaf_0xa);
+    let metrics = u64::from(cpu.has_metrics) << 15;
+    assert_eq!(pmu.read(PERF_CAPABILITIES), COMMON_CAPABILITIES | metrics);
 
     let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap();
     let has = |flag| cpuinfo.split_whitespace().any(|word| word == flag);
@@ -65,9 +103,9 @@ fn legacy_writes_are_sign_extended(pmu: &Pmu) {
     }
 }
 
-fn rdpmc_reads_every_counter_at_full_width(pmu: &Pmu) {
-    let general = (0..4).map(|n| (A_PMC0 + n, n));
-    let fixed = (0..3).map(|n| (FIXED_CTR0 + n, RDPMC_FIXED + n));
+fn rdpmc_reads_every_counter_at_full_width(pmu: &Pmu, cpu: &Processor) {
+    let general = (0..cpu.general).map(|n| (A_PMC0 + n, n));
+    let fixed = (0..cpu.fixed).map(|n| (FIXED_CTR0 + n, RDPMC_FIXED + n));
     let counters = general.chain(fixed);
     let value = |msr| 0xa5a5_0000_0000 | u64::from(msr);
     for (msr, _) in counters.clone() {
@@ -78,12 +116,19 @@ fn rdpmc_reads_every_counter_at_full_width(pmu: &Pmu) {
     }
 }
 
-fn rdpmc_faults() {
+fn rdpmc_faults(cpu: &Processor) {
     const FAST_READ: u32 = 1 << 31;
-    for absent in [4, RDPMC_FIXED + 3, FAST_READ, 1 << 29, METER + 5] {
+    for absent in [
+        cpu.general,
+        RDPMC_FIXED + cpu.fixed,
+        FAST_READ,
+        RDPMC_METRICS + 1,
+        METER + 5,
+    ] {
         assert!(faults(absent), "{absent:#x}");
     }
     assert!(!faults(0));
+    assert_eq!(faults(RDPMC_METRICS), !cpu.has_metrics);
     Pmu::allow_user_rdpmc(false);
     assert!(faults(0), "with CR4.PCE clear");
     assert!(!faults(METER), "the meter ignores CR4.PCE");
@@ -103,8 +148,12 @@ fn faults(rdpmc_index: u32) -> bool {
     libc::WIFSIGNALED(status)
 }
 
-fn absent_and_read_only_registers_fault(pmu: &Pmu) {
-    for absent in [PMC0 + 4, A_PMC0 + 4, EVTSEL0 + 4, FIXED_CTR0 + 3] {
+fn absent_and_read_only_registers_fault(pmu: &Pmu, cpu: &Processor) {
+    assert_eq!(pmu.0.read(PERF_METRICS).is_ok(), cpu.has_metrics);
+    assert_eq!(pmu.0.write(PERF_METRICS, 0).is_ok(), cpu.has_metrics);
+    // The architecture has addresses for eight general counters.
+    let general = (cpu.general..8).flat_map(|n| [PMC0 + n, A_PMC0 + n, EVTSEL0 + n]);
+    for absent in general.chain([FIXED_CTR0 + cpu.fixed]) {
         assert!(pmu.0.read(absent).is_err(), "{absent:#x}");
         assert!(pmu.0.write(absent, 0).is_err(), "{absent:#x}");
     }
@@ -114,8 +163,8 @@ fn absent_and_read_only_registers_fault(pmu: &Pmu) {
     }
 }
 
-fn status_is_set_and_reset_bit_by_bit(pmu: &Pmu) {
-    let all = ALL_COUNTERS | STATUS_FLAGS;
+fn status_is_set_and_reset_bit_by_bit(pmu: &Pmu, cpu: &Processor) {
+    let all = cpu.enables | STATUS_FLAGS;
     for (msr, value, status) in [
         (GLOBAL_STATUS_SET, 0b0101, 0b0101),
         (GLOBAL_STATUS_SET, 1 << 33, 1 << 33 | 0b0101),
@@ -142,23 +191,20 @@ fn in_use_follows_the_selectors(pmu: &Pmu) {
     }
 }
 
-fn exactly_the_reserved_bits_fault(pmu: &Pmu) {
+fn exactly_the_reserved_bits_fault(pmu: &Pmu, cpu: &Processor) {
     const COND_CHANGED: u64 = 1 << 63;
     for (msr, defined) in [
-        (A_PMC0 + 3, MAX_COUNT),
-        (FIXED_CTR0 + 2, MAX_COUNT),
-        (EVTSEL0 + 3, u32::MAX.into()),
-        (FIXED_CTR_CTRL, 0xfff),
-        (GLOBAL_CTRL, ALL_COUNTERS),
-        (GLOBAL_STATUS_SET, ALL_COUNTERS | STATUS_FLAGS),
+        (A_PMC0 + cpu.general - 1, MAX_COUNT),
+        (FIXED_CTR0 + cpu.fixed - 1, MAX_COUNT),
+        (EVTSEL0 + cpu.general - 1, u32::MAX.into()),
+        (FIXED_CTR_CTRL, (1 << (4 * cpu.fixed)) - 1),
+        (GLOBAL_CTRL, cpu.enables),
+        (GLOBAL_STATUS_SET, cpu.enables | STATUS_FLAGS),
         (
             GLOBAL_STATUS_RESET,
-            ALL_COUNTERS | STATUS_FLAGS | COND_CHANGED,
+            cpu.enables | STATUS_FLAGS | COND_CHANGED,
         ),
     ] {
-        let bits = (0..64).map(|bit| 1 << bit);
-        let accepted: u64 = bits.filter(|&bit| pmu.0.write(msr, bit).is_ok()).sum();
-        assert_eq!(accepted, defined, "{msr:#x}");
-        pmu.write(msr, 0);
+        assert_eq!(pmu.writable_bits(msr), defined, "{msr:#x}");
     }
 }

@@ -1,10 +1,11 @@
 //! Linux's KVM selftests on each kind of host. `cargo lab selftests` runs their whole sweep.
 
-use tallyvm_lab::{HostKind, Lab, Sweep};
+use tallyvm_lab::{Cpu, HostKind, Lab, Sweep};
 
 fn pass_on(host: HostKind) {
     let mut output = Vec::new();
-    let result = Lab::from_env().and_then(|lab| lab.run_selftests(host, Sweep::Slice, &mut output));
+    let result = Lab::from_env()
+        .and_then(|lab| lab.run_selftests(host, Cpu::Skylake, Sweep::Slice, &mut output));
     print!("{}", String::from_utf8_lossy(&output));
     result.unwrap();
 }
