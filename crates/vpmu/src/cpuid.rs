@@ -16,6 +16,8 @@ pub(crate) const EXTENDED_FEATURES_EDX_HYBRID: u32 = 1 << 15;
 pub(crate) const EXTENDED_FEATURES_EDX_ARCH_LBR: u32 = 1 << 19;
 
 const INTEL_PMU: u32 = 0xa;
+/// From this version on, ECX lists the fixed counters.
+const INTEL_VERSION_WITH_FIXED_MASK: u32 = 5;
 const INTEL_PMU_EXTENSIONS: u32 = 0x23;
 
 const KVM_FEATURES: u32 = 0x4000_0001;
@@ -66,6 +68,10 @@ pub(crate) fn limit_counters(cpuid: &mut CpuId, counters: Counters) {
                 entry.eax = entry.eax & !0xff00 | general << 8;
                 entry.ecx &= (1 << fixed) - 1;
                 entry.edx = entry.edx & !0x1f | fixed;
+                // Linux turns a count of 0 into a mask of all fixed counters, and then faults.
+                if fixed == 0 {
+                    entry.eax = entry.eax & !0xff | INTEL_VERSION_WITH_FIXED_MASK;
+                }
             }
             AMD_PMU if is_amd_version_2 => entry.ebx = entry.ebx & !0xf | general,
             AMD_FEATURES if !is_amd_version_2 && counters.general <= AMD_LEGACY_COUNTERS => {
@@ -176,6 +182,8 @@ mod tests {
         };
         let ice_lake = limited(&[(0xa, [0x0830_0802, 0, 0, 0x8603])], 2, 1);
         assert_eq!(registers(&ice_lake, 0xa), [0x0830_0202, 0, 0, 0x8601]);
+        let no_fixed = limited(&[(0xa, [0x0830_0802, 0, 0, 0x8603])], 1, 0);
+        assert_eq!(registers(&no_fixed, 0xa), [0x0830_0105, 0, 0, 0x8600]);
 
         let core_counters = (0x8000_0001, [0, 0, 1 << 23, 0]);
         let zen_4 = [

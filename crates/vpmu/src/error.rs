@@ -62,9 +62,11 @@ pub enum Refusal {
          --pmu-passthrough"
     )]
     SettingsWithoutPmu,
-    /// The subset has no general counter.
-    #[error("Linux does not use a PMU that has no general counter; ask for gp=1 or more")]
-    NoGeneralCounter,
+    /// The subset would leave a Linux guest without a PMU.
+    #[error(
+        "a guest needs two general counters, or Linux may ignore its PMU; ask for gp=2 or more"
+    )]
+    TooFewCounters,
     /// The subset is larger than what KVM offers, which is this.
     #[error(
         "a guest on this host gets at most {general} general and {fixed} fixed counters; ask for \
@@ -107,8 +109,7 @@ pub enum Refusal {
     /// The host has no event of that name.
     #[error(
         "this host has no hardware event named {0}; use one of perf's names, such as cycles, \
-         instructions or branch-misses, or a raw code such as r20c4 (`perf stat -vv -e {0}` \
-         shows it as config)"
+         instructions or branch-misses, or a raw code such as r20c4"
     )]
     UnknownEvent(Event),
     /// The event differs from others in more than KVM's filter looks at.

@@ -35,6 +35,12 @@ pub enum NoLbr {
          boot the host with kvm_intel.enable_mediated_pmu=0 and use --pmu"
     )]
     Mediated,
+    /// The guest has no fixed counter, for which its CPUID gives PMU version 5.
+    #[error(
+        "a guest without fixed counters expects them to freeze in a way that KVM does not \
+         support; ask for fixed=1 or more"
+    )]
+    NoFixedCounter,
     /// The vCPU's CPUID or `IA32_PERF_CAPABILITIES` leaves them out.
     #[error(
         "the vCPU's CPUID or IA32_PERF_CAPABILITIES hides them; keep PDCM, and leave that MSR to \

@@ -1,6 +1,6 @@
 //! What a VM's owner asks for.
 
-use crate::{Filter, MsrGroups, Policy, Refusal, Subset};
+use crate::{Filter, MsrGroups, NoLbr, Policy, Refusal, Subset};
 
 /// How a guest gets its performance counters.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -61,7 +61,10 @@ impl Request {
             Mode::Off | Mode::Kvm if self.msrs.is_some() => Refusal::MsrsWithoutPassthrough,
             Mode::Off if *self != Self::default() => Refusal::SettingsWithoutPmu,
             _ if has_selectors && self.filter.is_some() => Refusal::SelectorsWithFilter,
-            _ if self.counters.general == Some(0) => Refusal::NoGeneralCounter,
+            _ if matches!(self.counters.general, Some(0 | 1)) => Refusal::TooFewCounters,
+            _ if self.counters.fixed == Some(0) && self.lbr => {
+                Refusal::NoLbr(NoLbr::NoFixedCounter)
+            }
             _ => return Ok(()),
         })
     }

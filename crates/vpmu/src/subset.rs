@@ -10,9 +10,12 @@ use crate::{Counters, ParseError, Refusal, cpuid};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Subset {
-    /// General-purpose counters, at least one.
+    /// General-purpose counters, at least two.
     pub general: Option<u8>,
     /// Fixed-function counters. In order they count instructions, cycles and reference cycles.
+    ///
+    /// With none, an Intel guest is told of PMU version 5, the only way to tell Linux so. It still
+    /// has just the registers of version 2.
     pub fixed: Option<u8>,
 }
 

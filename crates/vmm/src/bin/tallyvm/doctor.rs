@@ -34,7 +34,7 @@ const SETTINGS: [Setting; 5] = [
     Setting {
         name: "counters",
         flag: "--pmu-counters",
-        ask: |request| request.counters.general = Some(1),
+        ask: |request| request.counters.general = Some(2),
     },
     Setting {
         name: "msrs",
