@@ -1,18 +1,20 @@
-//! What a PMI and an exit cost in each mode, by the simulator's meter. `--nocapture` shows the table.
+//! What a PMI and an exit cost in each mode, by the simulator's meter. `--nocapture` shows the tables.
 
-use std::process::Command;
-
+use tallyvm_guest_tests::pmu::access::AccessExits;
 use tallyvm_guest_tests::pmu::cost::{BRANCHES, Costs, PERIOD, RUNS};
 use tallyvm_guest_tests::pmu::meter::Reading;
 use tallyvm_guest_tests::pmu::pin_thread;
-use tallyvm_guest_tests::{Host, NO_THROTTLING, Ran, on_host};
+use tallyvm_guest_tests::{Host, NO_THROTTLING, on_host, sh};
 
-fn in_guest(host: Host, mode: &str) -> Costs {
-    on_host(host.lab_only(), || {
-        let mut tallyvm = Command::new("tallyvm");
-        tallyvm.args(["run", mode, "--pin", "1", "--cmdline", NO_THROTTLING]);
-        serde_json::from_str(&Ran::of(tallyvm.args(["--", "pmu-cost"])).succeeds()).unwrap()
-    })
+const PASSTHROUGH_MODES: [&str; 2] = ["--pmu-passthrough", "--nmi-passthrough"];
+
+fn measure_guest(flags: &str) -> Costs {
+    let run = format!("tallyvm run {flags} --pin 1 --cmdline '{NO_THROTTLING}'");
+    serde_json::from_str(&sh(&format!("{run} -- pmu-cost")).succeeds()).unwrap()
+}
+
+fn in_guest(host: Host, flags: &str) -> Costs {
+    on_host(host.lab_only(), || measure_guest(flags))
 }
 
 fn exits(reading: &Reading) -> u64 {
@@ -27,24 +29,50 @@ fn to_one_decimal(value: f64) -> f64 {
     (value * 10.0).round() / 10.0
 }
 
-fn on_bare_metal(host: Host) -> Costs {
-    on_host(host.lab_only(), || {
+/// Measures a guest for each of `flags` and then the host itself, all in one boot of that host.
+fn bare_metal_and_guests<const N: usize>(host: Host, flags: [&str; N]) -> (Costs, [Costs; N]) {
+    let (guests, bare_metal) = on_host(host.lab_only(), || {
+        let guests = Vec::from(flags.map(measure_guest));
         pin_thread(0, 1);
-        Costs::measure()
-    })
+        (guests, Costs::measure())
+    });
+    (bare_metal, guests.try_into().unwrap())
 }
 
 fn slowdown(costs: &Costs, bare_metal: &Costs) -> f64 {
     costs.per_pmi(instructions) / bare_metal.per_pmi(instructions)
 }
 
+fn access_columns(exits: &AccessExits) -> String {
+    let pairs = [exits.selector, exits.counter, exits.control];
+    let pairs = pairs.map(|[read, write]| format!("{read}/{write}"));
+    format!("{}{:7}", pairs.join("  "), exits.status)
+}
+
+/// Checks that just the MSR groups in `groups` skip exits, and that the others take one.
+#[track_caller]
+fn assert_passed_through(costs: &Costs, groups: &str) {
+    let exits = |group| u64::from(!groups.contains(group));
+    let expected = AccessExits {
+        selector: [exits("selectors"); 2],
+        counter: [exits("counters"); 2],
+        control: [exits("globals"); 2],
+        status: exits("globals"),
+    };
+    assert_eq!(costs.accesses, expected);
+}
+
 /// Prints the table, whose first row is bare metal, and checks that no mode loses a PMI.
 fn report(host: &str, modes: &[(&str, Costs)]) {
-    println!("simulated, {host:7}  ----------- per PMI -----------    -- per CPUID --");
-    println!("              PMIs  exits   MSRs  instructions  ratio   MSRs  instructions");
+    println!(
+        "simulated, {host:8} ----------- per PMI -----------    -- per CPUID --       exits per read/write of"
+    );
+    println!(
+        "              PMIs  exits   MSRs  instructions  ratio   MSRs  instructions   EVTSEL  PMC CTRL STATUS"
+    );
     for (name, costs) in modes {
         println!(
-            "{name:12}{:6}{:7.1}{:7.1}{:14.0}{:7.2}{:7.1}{:14.0}",
+            "{name:12}{:6}{:7.1}{:7.1}{:14.0}{:7.2}{:7.1}{:14.0}      {}",
             costs.sampling.pmis,
             costs.per_pmi(exits),
             costs.per_pmi(Reading::msr_accesses),
@@ -52,6 +80,7 @@ fn report(host: &str, modes: &[(&str, Costs)]) {
             slowdown(costs, &modes[0].1),
             costs.per_exit(Reading::msr_accesses),
             costs.per_exit(instructions),
+            access_columns(&costs.accesses),
         );
     }
 
@@ -68,7 +97,9 @@ fn assert_targets(bare_metal: &Costs, passthrough: &Costs, nmi: &Costs) {
     assert!(to_one_decimal(passthrough.per_pmi(exits)) <= 2.0);
     assert!(passthrough.per_pmi(Reading::msr_accesses) <= 12.0);
     assert!(slowdown(passthrough, bare_metal) <= 3.0);
+    assert_passed_through(passthrough, "counters,globals");
 
+    assert_passed_through(nmi, "counters,globals");
     assert_eq!(to_one_decimal(nmi.per_pmi(exits)), 1.0);
     assert!(slowdown(nmi, bare_metal) <= 1.8);
     for (with, without) in [
@@ -81,11 +112,10 @@ fn assert_targets(bare_metal: &Costs, passthrough: &Costs, nmi: &Costs) {
 
 #[test]
 fn passthrough_meets_its_targets_and_no_mode_loses_a_pmi() {
-    let bare_metal = on_bare_metal(Host::patched());
     let emulated = in_guest(Host::emulated(), "--pmu");
     let mediated = in_guest(Host::mediated(), "--pmu");
-    let passthrough = in_guest(Host::patched(), "--pmu-passthrough");
-    let nmi = in_guest(Host::patched(), "--nmi-passthrough");
+    let (bare_metal, [passthrough, nmi]) =
+        bare_metal_and_guests(Host::patched(), PASSTHROUGH_MODES);
     let modes = [
         ("bare metal", bare_metal),
         ("emulated", emulated),
@@ -102,10 +132,8 @@ fn passthrough_meets_its_targets_and_no_mode_loses_a_pmi() {
 
 #[test]
 fn passthrough_meets_its_targets_on_an_x2apic_host() {
-    let host = || Host::patched().x2apic();
-    let bare_metal = on_bare_metal(host());
-    let passthrough = in_guest(host(), "--pmu-passthrough");
-    let nmi = in_guest(host(), "--nmi-passthrough");
+    let host = Host::patched().x2apic();
+    let (bare_metal, [passthrough, nmi]) = bare_metal_and_guests(host, PASSTHROUGH_MODES);
     let modes = [
         ("bare metal", bare_metal),
         ("passthrough", passthrough),
@@ -114,4 +142,50 @@ fn passthrough_meets_its_targets_on_an_x2apic_host() {
     report("x2APIC", &modes);
 
     assert_targets(&bare_metal, &passthrough, &nmi);
+}
+
+/// Upstream intercepts the global registers of a guest that lacks any of the hardware's counters.
+fn assert_targets_hold_with_hidden_counters(name: &str, processor: fn(Host) -> Host, flags: &str) {
+    let mediated = in_guest(processor(Host::mediated()), &format!("--pmu {flags}"));
+    let flags = PASSTHROUGH_MODES.map(|mode| format!("{mode} {flags}"));
+    let (bare_metal, [passthrough, nmi]) =
+        bare_metal_and_guests(processor(Host::patched()), [&flags[0], &flags[1]]);
+    let modes = [
+        ("bare metal", bare_metal),
+        ("mediated", mediated),
+        ("passthrough", passthrough),
+        ("NMI", nmi),
+    ];
+    report(name, &modes);
+
+    assert_targets(&bare_metal, &passthrough, &nmi);
+    assert_passed_through(&mediated, "counters");
+    assert!(mediated.per_pmi(exits) > 2.0 * passthrough.per_pmi(exits));
+}
+
+#[test]
+fn passthrough_meets_its_targets_on_ice_lake() {
+    assert_targets_hold_with_hidden_counters("Ice Lake", Host::icelake, "");
+}
+
+#[test]
+fn passthrough_meets_its_targets_with_a_subset() {
+    assert_targets_hold_with_hidden_counters("subset", |host| host, "--pmu-counters gp=2,fixed=1");
+}
+
+#[test]
+fn just_the_chosen_msrs_skip_exits() {
+    const GROUPS: [&str; 2] = ["counters,globals,selectors", "none"];
+    let flags = GROUPS.map(|groups| format!("--pmu-passthrough --pmu-msrs {groups}"));
+    let (bare_metal, guests) = bare_metal_and_guests(Host::patched(), [&flags[0], &flags[1]]);
+    let modes = [
+        ("bare metal", bare_metal),
+        ("all MSRs", guests[0]),
+        ("no MSRs", guests[1]),
+    ];
+    report("groups", &modes);
+
+    for (costs, groups) in guests.iter().zip(GROUPS) {
+        assert_passed_through(costs, groups);
+    }
 }

@@ -1,6 +1,6 @@
 //! A host that panics stops a CPU whose guest takes the NMIs.
 
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 use std::{fs, thread};
@@ -17,20 +17,23 @@ const RUNNING: &str = "CPU 1 is still running";
 
 /// Turns `switches` on, and panics on CPU 0 while CPU 1 runs a guest. Returns what became of CPU 1.
 ///
-/// The guest spins: one that sampled would exit so often that a bare NMI might find the host.
+/// The guest counts, or KVM would not lend it the NMIs. It only spins: one that sampled would exit
+/// so often that a bare NMI might find the host.
 fn fate_of_the_guests_cpu(switches: &[&str]) -> String {
     let console = until_host_panics(Host::switchable(), "sysrq triggered crash", || {
         pin_thread(0, 0);
         #[expect(clippy::zombie_processes, reason = "the panic ends it")]
         let mut vmm = Command::new("tallyvm")
             .args(["run", "--nmi-passthrough", "--pin", "1", "--"])
-            .args(["sh", "-c", "echo spinning; while :; do :; done"])
+            .arg("pmu-puppet")
+            .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .spawn()
             .unwrap();
-        let mut lines = BufReader::new(vmm.stdout.take().unwrap()).lines();
-        assert_eq!(lines.next().unwrap().unwrap(), "spinning");
-        // The exits that brought that line die down.
+        writeln!(vmm.stdin.as_mut().unwrap(), "hold\nbusy").unwrap();
+        let answers = BufReader::new(vmm.stdout.as_mut().unwrap()).lines();
+        assert_eq!(Vec::from_iter(answers.take(2).flatten()), ["ok", "ok"]);
+        // The exits that brought those lines die down.
         thread::sleep(Duration::from_micros(500));
 
         for switch in switches {

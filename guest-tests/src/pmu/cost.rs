@@ -6,6 +6,7 @@ use std::hint::black_box;
 
 use serde::{Deserialize, Serialize};
 
+use super::access::AccessExits;
 use super::event::Event;
 use super::meter::Reading;
 use super::workload::known_loop;
@@ -34,6 +35,8 @@ pub struct Costs {
     pub exits: Reading,
     /// The same with a counter running, ready to interrupt.
     pub exits_while_counting: Reading,
+    /// The exits of each kind of MSR access.
+    pub accesses: AccessExits,
 }
 
 impl Costs {
@@ -54,6 +57,7 @@ impl Costs {
                 Event::user_branches(2 * BRANCHES).count(&mut || reading = cpuid_exits());
                 reading
             }),
+            accesses: AccessExits::measure(),
         }
     }
 

@@ -1,9 +1,11 @@
 //! What tests and guest programs use to drive a PMU and to watch it.
 
+pub mod access;
 pub mod cost;
 pub mod event;
 pub mod meter;
 pub mod msr;
+pub mod route;
 pub mod workload;
 
 /// Moves a thread to `cpu` and keeps it there. Thread 0 is the caller.
@@ -17,4 +19,17 @@ pub fn pin_thread(thread: libc::pid_t, cpu: usize) {
     };
     let error = std::io::Error::last_os_error();
     assert_eq!(result, 0, "cannot pin a thread to CPU {cpu}: {error}");
+}
+
+/// Runs `work` on `cpu`, in a real-time thread that any ordinary one gives way to at once.
+pub fn with_priority_on<T: Send>(cpu: usize, work: impl FnOnce() -> T + Send) -> T {
+    let prioritized = || {
+        pin_thread(0, cpu);
+        let priority = libc::sched_param { sched_priority: 1 };
+        // SAFETY: the call only reads `priority`.
+        let result = unsafe { libc::sched_setscheduler(0, libc::SCHED_FIFO, &priority) };
+        assert_eq!(result, 0, "{}", std::io::Error::last_os_error());
+        work()
+    };
+    std::thread::scope(|scope| scope.spawn(prioritized).join().unwrap())
 }

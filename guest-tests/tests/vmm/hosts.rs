@@ -6,8 +6,9 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use serde_json::{Value, json};
+use tallyvm::pmu::{Filter, Mode, Request};
 use tallyvm_guest_tests::pmu::event::{self, Event, Target};
-use tallyvm_guest_tests::{Host, Ran, on_host, sh};
+use tallyvm_guest_tests::{Host, Ran, in_lab, on_host, sh};
 
 use crate::amd;
 
@@ -31,6 +32,27 @@ fn check_doctor(backends: [Option<&str>; 2], words: &str) -> Value {
     report
 }
 
+/// Checks that `doctor` offers `setting` in just these modes.
+#[track_caller]
+fn check_offered(report: &Value, setting: &str, modes: &[&str]) {
+    let offer = json!({ "available": true, "modes": modes, "problem": null });
+    assert_eq!(report["settings"][setting], offer);
+}
+
+/// Checks that `doctor` offers `setting` in no mode, for a reason that has `words`.
+#[track_caller]
+fn check_not_offered(report: &Value, setting: &str, words: &str) {
+    let offer = &report["settings"][setting];
+    assert_eq!(
+        (&offer["available"], &offer["modes"]),
+        (&json!(false), &json!([]))
+    );
+    assert!(
+        offer["problem"].as_str().unwrap().contains(words),
+        "{offer}"
+    );
+}
+
 /// With a loud console, no output shows that the guest never ran.
 #[track_caller]
 pub fn check_refused(flags: &str, words: &[&str]) {
@@ -51,6 +73,7 @@ fn without_a_pmu_without_permission_and_without_kvm() {
         assert_eq!(report["modes"]["none"]["available"], true);
         assert_eq!(report["counters"], Value::Null);
         assert_eq!(report["nmi"]["findings"][0]["name"], "not-intel");
+        check_not_offered(&report, "filter", "modes with a PMU");
 
         fs::set_permissions("/dev/kvm", Permissions::from_mode(0o600)).unwrap();
         Ran::of(Command::new("tallyvm").arg("run").uid(65534).gid(65534))
@@ -74,6 +97,12 @@ fn without_the_patch_passthrough_is_refused() {
         check_refused("--pmu-passthrough", &["tallyvm patches", remedy]);
         let report = check_doctor([Some("emulated"), None], remedy);
         assert!(report["counters"]["general"].as_u64() >= Some(2));
+        check_offered(&report, "counters", &["pmu"]);
+        check_offered(&report, "filter", &["pmu"]);
+        check_not_offered(&report, "msrs", "use --pmu-passthrough");
+        if in_lab() {
+            check_offered(&report, "lbr", &["pmu"]);
+        }
     });
 }
 
@@ -83,7 +112,18 @@ fn the_mediated_vpmu_stands_in_and_says_so() {
         let ran = sh("tallyvm run --pmu-passthrough -- ls /sys/bus/event_source/devices");
         let devices = ran.says(0, &["mediated vPMU"]).stdout;
         assert!(devices.lines().any(|name| name == "cpu"), "{devices}");
-        check_doctor([Some("mediated"); 2], "lacks the tallyvm patches");
+        let report = check_doctor([Some("mediated"); 2], "lacks the tallyvm patches");
+
+        check_offered(&report, "filter", &["pmu", "pmu-passthrough"]);
+        let remedy = "tallyvm patches, or drop --pmu-msrs";
+        check_not_offered(&report, "msrs", remedy);
+        check_refused("--pmu-passthrough --pmu-msrs counters", &[remedy]);
+        if in_lab() {
+            let remedy = "enable_mediated_pmu=0";
+            check_not_offered(&report, "lbr", remedy);
+            check_refused("--pmu --pmu-lbr", &["mediated vPMU has none", remedy]);
+            check_refused("--pmu-passthrough --pmu-lbr", &[remedy]);
+        }
     });
 }
 
@@ -137,4 +177,53 @@ fn the_patched_kernel_offers_passthrough_without_a_notice() {
         sh("tallyvm run --pmu-passthrough -- true").gives(0, "", "");
         check_doctor([Some("mediated"), Some("passthrough")], "yes (passthrough)");
     });
+}
+
+#[test]
+fn settings_that_the_host_cannot_meet_are_named() {
+    on_host(Host::patched().smt(), || {
+        let selectors = "--pmu-passthrough --pmu-msrs selectors";
+        check_refused(selectors, &["sibling hyperthread", "nosmt=force"]);
+        let report = doctor_json();
+        check_not_offered(&report, "selectors", "nosmt=force");
+        check_offered(&report, "lbr", &["pmu-passthrough", "nmi-passthrough"]);
+        let text = sh("tallyvm doctor").output();
+        assert!(text.contains("yes, with --pmu or --pmu-passthrough or --nmi-passthrough"));
+        assert!(text.contains("nosmt=force"), "{text}");
+
+        // No two of these codes fit in one entry.
+        let codes = (0x50..0xb0).flat_map(|select| [0, 3, 5, 6].map(|mask| mask << 8 | select));
+        let codes = Vec::from_iter(codes.map(|code: u32| format!("r{code:x}")));
+        let denying = |count| format!("--pmu-deny {}", codes[..count].join(","));
+        for (flags, words) in [
+            ("--pmu-lbr", "has none; use --pmu-passthrough"),
+            ("--pmu-counters gp=5", "no more than gp=4,fixed=3"),
+            ("--pmu-counters fixed=4", "no more than gp=4,fixed=3"),
+            ("--pmu-deny L1-dcache-loads", "no hardware event named"),
+            ("--pmu-allow r1800c0", "event select and unit mask alone"),
+            (
+                &denying(301),
+                "needs 301 entries, and KVM takes at most 300",
+            ),
+        ] {
+            check_refused(&format!("--pmu {flags}"), &[words]);
+        }
+        let mut longest = Request::new(Mode::Kvm);
+        let events = codes[..300].iter().map(|code| code.parse().unwrap());
+        longest.filter = Some(Filter::Deny(events.collect()));
+        tallyvm::probe(&longest).unwrap();
+    });
+}
+
+#[test]
+fn selectors_are_offered_where_they_cannot_count_a_sibling() {
+    let offered = || {
+        let report = doctor_json();
+        assert_eq!(
+            report["settings"]["selectors"]["available"], true,
+            "{report:#}"
+        );
+    };
+    on_host(Host::patched().smt().host_args("nosmt=force"), offered);
+    on_host(Host::patched().smt().icelake(), offered);
 }

@@ -1,11 +1,14 @@
 //! The VMM, end to end. What needs no PMU and one vCPU runs on the AMD host, which is the quickest.
 
 mod boot;
+mod filter;
 mod hosts;
 mod library;
 mod nmi;
 mod program;
+mod puppet;
 mod shell;
+mod switching;
 mod terminal;
 
 use tallyvm_guest_tests::Host;

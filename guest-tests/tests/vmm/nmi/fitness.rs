@@ -9,9 +9,9 @@ use tallyvm::{Config, Vm};
 use tallyvm_guest_tests::pmu::pin_thread;
 use tallyvm_guest_tests::{Host, on_host, sh};
 
-use super::puppet::stock_kernel;
 use crate::hosts::{check_refused, doctor_json};
 use crate::library::status_field;
+use crate::puppet::stock_kernel;
 
 const CONSENT: &str = "/sys/module/kvm/parameters/allow_nmi_passthrough";
 

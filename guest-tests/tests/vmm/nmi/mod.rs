@@ -3,4 +3,3 @@
 mod fitness;
 mod owners;
 mod pmis;
-mod puppet;

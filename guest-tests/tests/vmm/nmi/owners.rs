@@ -8,7 +8,7 @@ use tallyvm::pmu::Policy;
 use tallyvm_guest_tests::pmu::{msr, pin_thread};
 use tallyvm_guest_tests::{Host, Image, on_host, sh};
 
-use super::puppet::{Puppet, UNKNOWN_NMI, stock_kernel};
+use crate::puppet::{Puppet, UNKNOWN_NMI, stock_kernel};
 
 const APIC_BASE: u32 = 0x1b;
 const ROUNDS: usize = 3;

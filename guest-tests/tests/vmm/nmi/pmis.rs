@@ -1,20 +1,14 @@
 //! Which PMIs skip the exit, and that none is lost.
 
 use tallyvm::pmu::Policy;
-use tallyvm_guest_tests::{Host, NO_THROTTLING, Ran, on_host, sh};
+use tallyvm_guest_tests::{Host, on_host, sh};
 
-use super::puppet::{PMIS, Puppet, stock_kernel};
 use crate::amd;
+use crate::puppet::{PMIS, Puppet, run, stock_kernel};
 
 const NOT_A_GUEST: &str = "this is not a KVM guest";
 const NOT_ENABLED: &str = "this VM was not given NMI passthrough";
 const REMEDY: &str = "run the program with `tallyvm run --nmi-passthrough=on-demand`";
-
-/// Gives the puppet its orders through the command, whose only message must be that of `--stats`.
-fn run(flags: &str, orders: &str) -> Ran {
-    let run = format!("tallyvm run --cmdline '{NO_THROTTLING}' --stats {flags}");
-    sh(&format!("echo '{orders}' | {run} -- nmi-puppet")).says(0, &["vcpu0: exits="])
-}
 
 #[test]
 fn always_means_every_pmi_whatever_the_guest_asks() {
@@ -31,7 +25,7 @@ fn always_means_every_pmi_whatever_the_guest_asks() {
 #[test]
 fn a_guard_says_why_it_cannot_be_had() {
     let ask = |flags| {
-        sh("echo guard | nmi-puppet").gives(0, &format!("{NOT_A_GUEST}; {REMEDY}\n"), "");
+        sh("echo guard | pmu-puppet").gives(0, &format!("{NOT_A_GUEST}; {REMEDY}\n"), "");
         let answer = run(flags, "guard").stdout;
         assert_eq!(answer, format!("{NOT_ENABLED}; {REMEDY}\n"));
     };
