@@ -10,16 +10,15 @@ use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use kvm_bindings::{CpuId, KVM_CAP_HALT_POLL, KVM_MAX_CPUID_ENTRIES, kvm_enable_cap, kvm_msi};
-use kvm_ioctls::{Kvm, VcpuExit, VcpuFd, VmFd};
-use tallyvm_guest_tests::in_lab;
+use kvm_bindings::kvm_msi;
+use kvm_ioctls::{VcpuExit, VcpuFd, VmFd};
 use tallyvm_guest_tests::pmu::pin_thread;
-use tallyvm_vpmu::{Counts, Host, Mode, Request, Statistics};
-use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
+use tallyvm_vpmu::{Counts, Mode, MsrGroups, Request, Statistics};
+use vm_memory::GuestMemoryMmap;
 
 use crate::guest::{self, Mailbox, Routine};
 use crate::kernel_log::{KernelLog, UNKNOWN_NMI};
-use crate::machine::{MAILBOX, create_memory, enter_long_mode};
+use crate::machine::{Machine, mailbox};
 use crate::{Outcome, apic, ensure};
 
 /// What the host logs for an interrupt that it never asked for.
@@ -40,8 +39,8 @@ pub struct Options {
     pub cpu: usize,
     /// For the routine, in [`Mailbox::argument`].
     pub argument: u64,
-    /// Hides a counter, which makes KVM intercept RDPMC and the global registers.
-    pub hide_a_counter: bool,
+    pub msrs: Option<MsrGroups>,
+    pub lbr: bool,
 }
 
 impl Options {
@@ -50,7 +49,8 @@ impl Options {
             mode: MODE.get(),
             cpu: crate::GUEST_CPU,
             argument,
-            hide_a_counter: false,
+            msrs: None,
+            lbr: false,
         }
     }
 }
@@ -79,30 +79,11 @@ impl BareVm {
         vmm: impl FnMut(&VcpuFd) + Send + 'static,
     ) -> Self {
         let log = KernelLog::from_now();
-        let kvm = Kvm::new().unwrap();
-        let plan = Host::probe(&kvm).plan(&Request::new(options.mode)).unwrap();
-        let vm = kvm.create_vm().unwrap();
-        vm.create_irq_chip().unwrap();
-        plan.configure_vm(&vm).unwrap();
-        // So that a vCPU that halts leaves its CPU at once.
-        let no_halt_polling = kvm_enable_cap {
-            cap: KVM_CAP_HALT_POLL,
-            ..Default::default()
-        };
-        vm.enable_cap(&no_halt_polling).unwrap();
-        let memory = Arc::new(create_memory(&vm));
-
-        let vcpu = plan.create_vcpu(&vm, 0).unwrap();
-        let mut cpuid = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).unwrap();
-        plan.configure_cpuid(&mut cpuid);
-        if options.hide_a_counter {
-            hide_a_counter(&mut cpuid);
-        }
-        vcpu.set_cpuid2(&cpuid).unwrap();
-        plan.configure_vcpu(&vcpu).unwrap();
-        enter_long_mode(&vcpu, routine);
+        let mut request = Request::new(options.mode);
+        (request.msrs, request.lbr) = (options.msrs, options.lbr);
+        let Machine { vcpu, vm, memory } = Machine::new(&request, routine, |_| ());
+        let memory = Arc::new(memory);
         mailbox(&memory).argument.store(options.argument, SeqCst);
-        mailbox(&memory).counts_are_exact.store(in_lab(), SeqCst);
 
         let statistics = Statistics::open(&vcpu).unwrap();
         let (send_id, id) = mpsc::channel();
@@ -230,16 +211,4 @@ fn run(mut vcpu: VcpuFd, mut vmm: impl FnMut(&VcpuFd)) -> Outcome {
             exit => return Err(format!("the guest crashed: {exit:?}")),
         }
     }
-}
-
-fn mailbox(memory: &GuestMemoryMmap) -> &Mailbox {
-    let address = memory.get_host_address(GuestAddress(MAILBOX)).unwrap();
-    // SAFETY: the page is aligned and lives as long as `memory`, and a mailbox is only atomics,
-    // which start as zeroes and which the guest accesses as such.
-    unsafe { &*address.cast() }
-}
-
-fn hide_a_counter(cpuid: &mut CpuId) {
-    let mut entries = cpuid.as_mut_slice().iter_mut();
-    entries.find(|entry| entry.function == 0xa).unwrap().eax -= 1 << 8;
 }

@@ -2,15 +2,15 @@
 
 use tallyvm_guest_tests::pmu::meter::rdpmc;
 use tallyvm_guest_tests::pmu::msr::*;
+use tallyvm_vpmu::MsrGroups;
 
 use crate::Outcome;
 use crate::bare_vm::{BareVm, Options};
-use crate::guest::{INSTRUCTIONS_PER_EXIT, Mailbox, count, rdmsr, wrmsr};
+use crate::guest::{INSTRUCTIONS_PER_EXIT, Mailbox, arm_with, count, rdmsr, wrmsr};
+use crate::registers::{FIXED_RING_0, RDPMC_FIXED};
 
 const GENERAL: u64 = 1;
 const FIXED: u64 = 1 << 32;
-const FIXED_RING_0: u64 = 1;
-const RDPMC_FIXED: u32 = 1 << 30;
 
 /// What the first general and the first fixed counter make of `exits` CPUID exits.
 fn count_exits(mailbox: &Mailbox, exits: u64) -> (u64, u64) {
@@ -25,6 +25,8 @@ fn count_exits(mailbox: &Mailbox, exits: u64) -> (u64, u64) {
 
 extern "C" fn emulated_instructions(mailbox: &Mailbox) {
     wrmsr(GLOBAL_CTRL, 0);
+    // Selectors can be passed through only from here on.
+    arm_with(0);
     wrmsr(EVTSEL0, EVENT_INSTRUCTIONS | EVTSEL_OS | EVTSEL_EN);
     wrmsr(FIXED_CTR_CTRL, FIXED_RING_0);
 
@@ -51,10 +53,20 @@ pub fn emulated_instructions_count() -> Outcome {
     BareVm::start(Options::passthrough(0), emulated_instructions).finish()
 }
 
-pub fn intercepted_registers_are_current() -> Outcome {
+fn emulated_instructions_count_with(msrs: MsrGroups) -> Outcome {
     let options = Options {
-        hide_a_counter: true,
+        msrs: Some(msrs),
         ..Options::passthrough(0)
     };
     BareVm::start(options, emulated_instructions).finish()
+}
+
+pub fn intercepted_registers_are_current() -> Outcome {
+    ["counters", "globals", "none"]
+        .into_iter()
+        .try_for_each(|msrs| emulated_instructions_count_with(msrs.parse().unwrap()))
+}
+
+pub fn emulated_instructions_count_by_selectors_that_kvm_never_saw() -> Outcome {
+    emulated_instructions_count_with(crate::groups::all())
 }

@@ -64,6 +64,24 @@ pub extern "C" fn halt_while_equal(word: &AtomicU64, value: u64) {
     )
 }
 
+/// In R8, asks that a #GP skip its instruction, which has two bytes, and clear R8.
+pub const MAY_FAULT: u64 = 0x7ab0_fa17;
+
+#[unsafe(naked)]
+pub extern "C" fn protection_fault_entry() {
+    naked_asm!(
+        "cmp r8, {may_fault}",
+        "je 2f",
+        "ud2",
+        "2:",
+        "xor r8d, r8d",
+        "add rsp, 8",
+        "add qword ptr [rsp], 2",
+        "iretq",
+        may_fault = const MAY_FAULT,
+    )
+}
+
 /// Notes a maskable interrupt's vector in the mailbox.
 #[unsafe(naked)]
 pub extern "C" fn interrupt_entry() {

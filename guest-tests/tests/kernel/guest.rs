@@ -10,6 +10,8 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 use tallyvm_guest_tests::pmu::msr::{EVTSEL_EN, EVTSEL0, GLOBAL_CTRL};
 use tallyvm_guest_tests::pmu::workload::same_count;
 
+use crate::gates::MAY_FAULT;
+
 pub const DONE_PORT: u16 = 0xf4;
 pub const VMM_PORT: u16 = 0xf5;
 
@@ -119,6 +121,40 @@ pub fn rdmsr(msr: u32) -> u64 {
 pub fn wrmsr(msr: u32, value: u64) {
     // SAFETY: routines write only PMU and APIC registers, which touch no memory.
     unsafe { asm!("wrmsr", in("ecx") msr, in("rax") value, in("rdx") value >> 32) };
+}
+
+/// The result of an instruction that takes ECX and EDX:EAX, unless it raises #GP.
+macro_rules! attempt {
+    ($instruction:literal, $index:expr, $value:expr) => {{
+        let (low, high, ticket): (u64, u64, u64);
+        // SAFETY: as for `rdmsr` and `wrmsr`. The fault's handler changes only R8.
+        unsafe {
+            asm!(
+                $instruction,
+                "mov {ticket}, r8",
+                "xor r8d, r8d",
+                ticket = out(reg) ticket,
+                in("ecx") $index,
+                inout("rax") $value => low,
+                inout("rdx") $value >> 32 => high,
+                inout("r8") MAY_FAULT => _,
+            );
+        }
+        (ticket == MAY_FAULT).then_some(high << 32 | low)
+    }};
+}
+
+pub fn try_rdmsr(msr: u32) -> Option<u64> {
+    attempt!("rdmsr", msr, 0_u64)
+}
+
+pub fn try_rdpmc(counter: u32) -> Option<u64> {
+    attempt!("rdpmc", counter, 0_u64)
+}
+
+/// Whether the write was accepted.
+pub fn try_wrmsr(msr: u32, value: u64) -> bool {
+    attempt!("wrmsr", msr, value).is_some()
 }
 
 /// Makes KVM load the PMU, and keep it armed: enables `counter`'s selector, for no ring.

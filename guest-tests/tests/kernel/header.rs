@@ -39,6 +39,23 @@ fn rust_definitions_match_the_patched_header() {
             "KVM_PMU_PASSTHROUGH_NMI_ON_DEMAND",
             KVM_PMU_PASSTHROUGH_NMI_ON_DEMAND.into(),
         ),
+        (
+            "KVM_PMU_PASSTHROUGH_SUBSET",
+            KVM_PMU_PASSTHROUGH_SUBSET.into(),
+        ),
+        (
+            "KVM_PMU_PASSTHROUGH_TRAP_COUNTERS",
+            KVM_PMU_PASSTHROUGH_TRAP_COUNTERS.into(),
+        ),
+        (
+            "KVM_PMU_PASSTHROUGH_TRAP_GLOBALS",
+            KVM_PMU_PASSTHROUGH_TRAP_GLOBALS.into(),
+        ),
+        (
+            "KVM_PMU_PASSTHROUGH_SELECTORS",
+            KVM_PMU_PASSTHROUGH_SELECTORS.into(),
+        ),
+        ("KVM_PMU_PASSTHROUGH_LBR", KVM_PMU_PASSTHROUGH_LBR.into()),
         ("KVM_HC_NMI_PASSTHROUGH_START", hypercall::START),
         ("KVM_HC_NMI_PASSTHROUGH_STOP", hypercall::STOP),
         ("KVM_HC_UNKNOWN_NMI", hypercall::UNKNOWN_NMI),

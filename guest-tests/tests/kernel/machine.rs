@@ -1,12 +1,18 @@
-//! The memory and registers that a [`BareVm`](crate::bare_vm::BareVm) starts with.
+//! The memory, registers and PMU that a guest with no OS starts with.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::SeqCst;
 
 use kvm_bindings::{
-    KVM_MEM_READONLY, kvm_dtable, kvm_regs, kvm_segment, kvm_userspace_memory_region,
+    KVM_CAP_HALT_POLL, KVM_MAX_CPUID_ENTRIES, KVM_MEM_READONLY, kvm_dtable, kvm_enable_cap,
+    kvm_regs, kvm_segment, kvm_userspace_memory_region,
 };
-use kvm_ioctls::{VcpuFd, VmFd};
+use kvm_ioctls::{Kvm, VcpuFd, VmFd};
+use tallyvm_guest_tests::in_lab;
+use tallyvm_vpmu::{Host, Request};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
 
-use crate::guest::{self, Routine};
+use crate::guest::{self, Mailbox, Routine};
 use crate::{apic, gates};
 
 const PAGE: u64 = 4096;
@@ -16,6 +22,10 @@ const GDT: u64 = 0x1000;
 const IDT: u64 = 0x2000;
 pub const MAILBOX: u64 = 0x3000;
 const TSS: u64 = 0x4000;
+/// A page for what a [`Puppet`](crate::puppet::Puppet) is to do.
+pub const CALL: u64 = 0x5000;
+/// Ten pages of zeroes, for a routine's own use.
+pub const SCRATCH: u64 = 0x6000;
 const PAGE_TABLES: u64 = 0x10000;
 const SMI_ENTRY: u64 = 0x38000;
 const NMI_STACK: u64 = 0x80000;
@@ -36,11 +46,57 @@ unsafe extern "C" {
     static _end: u8;
 }
 
-pub fn create_memory(vm: &VmFd) -> GuestMemoryMmap {
+/// A VM with one vCPU, which has yet to run.
+pub struct Machine {
+    pub vcpu: VcpuFd,
+    pub vm: VmFd,
+    pub memory: GuestMemoryMmap,
+}
+
+impl Machine {
+    /// `adjust` gets the VM before it has its vCPU, to set what no request can.
+    pub fn new(request: &Request, routine: Routine, adjust: impl FnOnce(&VmFd)) -> Self {
+        let kvm = Kvm::new().unwrap();
+        let plan = Host::probe(&kvm).plan(request).unwrap();
+        let vm = kvm.create_vm().unwrap();
+        vm.create_irq_chip().unwrap();
+        plan.configure_vm(&vm).unwrap();
+        adjust(&vm);
+        // So that a vCPU that halts leaves its CPU at once.
+        let no_halt_polling = kvm_enable_cap {
+            cap: KVM_CAP_HALT_POLL,
+            ..Default::default()
+        };
+        vm.enable_cap(&no_halt_polling).unwrap();
+        let memory = create_memory(&vm);
+
+        let vcpu = plan.create_vcpu(&vm, 0).unwrap();
+        let mut cpuid = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).unwrap();
+        plan.configure_cpuid(&mut cpuid);
+        vcpu.set_cpuid2(&cpuid).unwrap();
+        plan.configure_vcpu(&vcpu).unwrap();
+        enter_long_mode(&vcpu, routine);
+        mailbox(&memory).counts_are_exact.store(in_lab(), SeqCst);
+        Self { vcpu, vm, memory }
+    }
+}
+
+pub fn mailbox(memory: &GuestMemoryMmap) -> &Mailbox {
+    let address = memory.get_host_address(GuestAddress(MAILBOX)).unwrap();
+    // SAFETY: the page is aligned and lives as long as `memory`, and a mailbox is only atomics,
+    // which start as zeroes and which the guest accesses as such.
+    unsafe { &*address.cast() }
+}
+
+/// The addresses of this executable, which are all that a guest runs from.
+pub fn image() -> Range<u64> {
+    (&raw const __executable_start) as u64..(&raw const _end) as u64
+}
+
+fn create_memory(vm: &VmFd) -> GuestMemoryMmap {
     let ram = (GuestAddress(0), RAM_SIZE.try_into().unwrap());
     let memory = GuestMemoryMmap::from_ranges(&[ram]).unwrap();
-    let image_start = (&raw const __executable_start) as u64;
-    let image_end = ((&raw const _end) as u64).next_multiple_of(PAGE);
+    let (image_start, image_end) = (image().start, image().end.next_multiple_of(PAGE));
 
     let ram = kvm_userspace_memory_region {
         memory_size: RAM_SIZE,
@@ -110,8 +166,8 @@ impl PageTables<'_> {
     }
 }
 
-/// No fault has a handler, so any ends the VM. Handlers have stacks of their own, because compiled
-/// code keeps data below its stack pointer.
+/// A fault that the guest does not expect ends the VM. Handlers have stacks of their own, because
+/// compiled code keeps data below its stack pointer.
 fn write_descriptor_tables(memory: &GuestMemoryMmap) {
     const FLAT_SEGMENTS: [u64; 5] = [
         0,
@@ -134,6 +190,7 @@ fn write_descriptor_tables(memory: &GuestMemoryMmap) {
     let stacks = [NMI_STACK, INTERRUPT_STACK];
     memory.write_obj(stacks, GuestAddress(TSS_STACKS)).unwrap();
     write_gate(2, gates::nmi_entry, 1);
+    write_gate(13, gates::protection_fault_entry, 2);
     write_gate(gates::LEAVE_RING_3, gates::back_in_ring_0, 2);
     for vector in apic::FIRST_VECTOR..=u8::MAX {
         write_gate(vector, gates::interrupt_entry, 2);
@@ -149,7 +206,7 @@ fn write_firmware(memory: &GuestMemoryMmap) {
     }
 }
 
-pub fn enter_long_mode(vcpu: &VcpuFd, routine: Routine) {
+fn enter_long_mode(vcpu: &VcpuFd, routine: Routine) {
     const CR0_PROTECTED_PAGING: u64 = 0x8000_0031;
     const CR4_PAE_SSE: u64 = 0x620;
     const EFER_LONG_MODE: u64 = 0x500;

@@ -5,6 +5,7 @@
 
 mod apic;
 mod bare_vm;
+mod branches;
 mod emulation;
 mod gates;
 mod guest;
@@ -13,9 +14,12 @@ mod interrupts;
 mod isolation;
 mod kernel_log;
 mod machine;
+mod puppet;
+mod registers;
 mod switches;
 mod uapi;
 
+use std::fmt::Debug;
 use std::thread;
 
 use tallyvm_guest_tests::pmu::pin_thread;
@@ -35,10 +39,17 @@ macro_rules! scenario {
     };
 }
 
+mod filter;
+mod groups;
+mod lazy_arming;
+mod lbr;
 mod nmi;
+mod random;
+mod subsets;
 
 const FOR_ANY_HOST: &[Scenario] = &[
     scenario!(uapi::configuration_is_validated_and_read_back),
+    scenario!(uapi::each_flag_needs_passthrough_enabled),
     scenario!(uapi::a_vm_without_a_pmu_has_no_passthrough),
     scenario!(uapi::only_a_vm_that_opts_in_defers_the_switch),
     scenario!(emulation::emulated_instructions_count),
@@ -64,9 +75,24 @@ fn ensure(holds: bool, otherwise: impl Into<String>) -> Outcome {
     if holds { Ok(()) } else { Err(otherwise.into()) }
 }
 
+fn ensure_eq<T: PartialEq + Debug>(seen: T, expected: T, what: &str) -> Outcome {
+    ensure(
+        seen == expected,
+        format!("{what}: {seen:x?}, not {expected:x?}"),
+    )
+}
+
 fn on_test_cpu(host: Host, body: impl FnOnce()) {
     on_host(host, || {
         pin_thread(0, TEST_CPU);
+        body();
+    });
+}
+
+/// For scenarios whose guests are [puppets](puppet::Puppet), which run on the test's own thread.
+fn on_guest_cpu(host: Host, body: impl FnOnce()) {
+    on_host(host, || {
+        pin_thread(0, GUEST_CPU);
         body();
     });
 }
@@ -80,6 +106,21 @@ fn beside_the_guest<T: Send>(work: impl FnOnce() -> T + Send) -> T {
         });
         neighbour.join().unwrap()
     })
+}
+
+/// Runs `work` on the guest's CPU, which it takes from the guest whenever it is ready to run.
+fn preempt_the_guest<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    let set_policy = |policy, sched_priority| {
+        // SAFETY: the kernel only reads the parameters.
+        let result =
+            unsafe { libc::sched_setscheduler(0, policy, &libc::sched_param { sched_priority }) };
+        assert_eq!(result, 0);
+    };
+    // The new thread inherits the policy, and so need not wait for its first turn.
+    set_policy(libc::SCHED_FIFO, 1);
+    let value = beside_the_guest(work);
+    set_policy(libc::SCHED_OTHER, 0);
+    value
 }
 
 fn assert_pass(scenarios: &[Scenario]) {

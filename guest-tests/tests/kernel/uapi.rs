@@ -9,10 +9,25 @@ use vmm_sys_util::ioctl::ioctl_with_ref;
 
 use crate::bare_vm::{BareVm, Options};
 use crate::guest::{Mailbox, arm_with, count};
-use crate::{Outcome, ensure};
+use crate::{Outcome, ensure, ensure_eq};
 
 fn plan(kvm: &Kvm, mode: Mode) -> Plan {
     Host::probe(kvm).plan(&Request::new(mode)).unwrap()
+}
+
+pub fn new_vm() -> VmFd {
+    let vm = Kvm::new().unwrap().create_vm().unwrap();
+    vm.create_irq_chip().unwrap();
+    vm
+}
+
+/// The error with which a new VM refuses `flags`, having checked what is then in force.
+pub fn refusal(flags: u32) -> Option<i32> {
+    let vm = new_vm();
+    let error = PassthroughConfig::new(flags).set(&vm).err();
+    let in_force = PassthroughConfig::get(&vm).unwrap().flags;
+    assert_eq!(in_force, if error.is_some() { 0 } else { flags });
+    error?.raw_os_error()
 }
 
 fn flags(vm: &VmFd) -> u32 {
@@ -63,6 +78,22 @@ pub fn configuration_is_validated_and_read_back() -> Outcome {
     vm.create_vcpu(0).unwrap();
     assert_invalid(PassthroughConfig::new(0).set(&vm));
     ensure(flags(&vm) == ENABLE, "the configuration was lost")
+}
+
+pub fn each_flag_needs_passthrough_enabled() -> Outcome {
+    let flags = [
+        uapi::KVM_PMU_PASSTHROUGH_SUBSET,
+        uapi::KVM_PMU_PASSTHROUGH_TRAP_COUNTERS,
+        uapi::KVM_PMU_PASSTHROUGH_TRAP_GLOBALS,
+        uapi::KVM_PMU_PASSTHROUGH_SELECTORS,
+        uapi::KVM_PMU_PASSTHROUGH_LBR,
+    ];
+    for flag in flags {
+        ensure_eq(refusal(flag), Some(libc::EINVAL), "a flag alone")?;
+    }
+    flags[..3]
+        .iter()
+        .try_for_each(|flag| ensure_eq(refusal(ENABLE | flag), None, "a flag that any host has"))
 }
 
 pub fn a_vm_without_a_pmu_has_no_passthrough() -> Outcome {

@@ -26,8 +26,8 @@ use crate::guest::Routine;
 use crate::kernel_log::UNKNOWN_NMI;
 use crate::switches::assert_needs;
 use crate::{
-    FOR_ANY_MODE, Outcome, Scenario, TEST_CPU, assert_pass, beside_the_guest, ensure, interrupts,
-    isolation, on_test_cpu,
+    FOR_ANY_MODE, Outcome, Scenario, TEST_CPU, assert_pass, ensure, interrupts, isolation,
+    on_test_cpu, preempt_the_guest,
 };
 use sweep::{Exit, Sweep, Totals};
 
@@ -88,21 +88,6 @@ fn ensure_armed(vm: &BareVm, expected: bool, when: &str) -> Outcome {
         },
         format!("the guest was armed for {armed} PMIs {when}"),
     )
-}
-
-/// Runs `work` on the guest's CPU, which it takes from the guest whenever it is ready to run.
-fn preempt_the_guest<T: Send>(work: impl FnOnce() -> T + Send) -> T {
-    let set_policy = |policy, sched_priority| {
-        // SAFETY: the kernel only reads the parameters.
-        let result =
-            unsafe { libc::sched_setscheduler(0, policy, &libc::sched_param { sched_priority }) };
-        assert_eq!(result, 0);
-    };
-    // The new thread inherits the policy, and so need not wait for its first turn.
-    set_policy(libc::SCHED_FIFO, 1);
-    let value = beside_the_guest(work);
-    set_policy(libc::SCHED_OTHER, 0);
-    value
 }
 
 #[test]

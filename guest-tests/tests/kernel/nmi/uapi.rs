@@ -3,7 +3,7 @@
 use std::fs;
 
 use kvm_bindings::{CpuId, KVM_CPUID_FLAG_SIGNIFCANT_INDEX, kvm_cpuid_entry2};
-use kvm_ioctls::{Kvm, VmFd};
+use kvm_ioctls::Kvm;
 use tallyvm_vpmu::uapi::{
     KVM_PMU_PASSTHROUGH_ENABLE as ENABLE, KVM_PMU_PASSTHROUGH_NMI as NMI,
     KVM_PMU_PASSTHROUGH_NMI_ON_DEMAND as ON_DEMAND, PassthroughConfig, supported_flags,
@@ -13,26 +13,12 @@ use super::hooks::with_a_veto;
 use super::sampling::sample;
 use super::{ensure_armed, start};
 use crate::Outcome;
+use crate::uapi::{new_vm, refusal};
 
 const PARAMETERS: &str = "/sys/module/kvm/parameters";
 
 fn parameter(name: &str) -> String {
     fs::read_to_string(format!("{PARAMETERS}/{name}")).unwrap()
-}
-
-fn new_vm() -> VmFd {
-    let vm = Kvm::new().unwrap().create_vm().unwrap();
-    vm.create_irq_chip().unwrap();
-    vm
-}
-
-/// The error with which a new VM refuses `flags`, having checked what is then in force.
-fn refusal(flags: u32) -> Option<i32> {
-    let vm = new_vm();
-    let error = PassthroughConfig::new(flags).set(&vm).err();
-    let in_force = PassthroughConfig::get(&vm).unwrap().flags;
-    assert_eq!(in_force, if error.is_some() { 0 } else { flags });
-    error?.raw_os_error()
 }
 
 /// The capability tells of the hardware alone, and plain passthrough needs nothing more.

@@ -1,0 +1,274 @@
+//! In the guest: what its registers may hold, given all that it has written to them.
+//!
+//! Every value that it reads has to be explained by its own doings. That rules out the neighbours'
+//! marks and counts, and the loss of its own.
+
+use std::arch::x86_64::_rdtsc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use tallyvm_guest_tests::pmu::msr::*;
+
+use crate::branches::*;
+use crate::guest::{Mailbox, try_rdmsr, try_rdpmc, try_wrmsr};
+use crate::machine::SCRATCH;
+use crate::registers::*;
+
+/// The most that a counter gains in a tick of the time-stamp counter: Ice Lake's slots.
+const EVENTS_A_TICK: u64 = 5;
+const FIRST_FIXED: usize = 32;
+
+/// What an MSR is to this guest.
+#[derive(Clone, Copy)]
+enum Register {
+    /// By its bit in the global registers.
+    Counter(usize),
+    Selector(usize),
+    FixedControl,
+    GlobalControl,
+    Status,
+    StatusReset,
+    DebugControl,
+    /// By its place in [`Shadow::lbr`].
+    Lbr(usize),
+    /// It may fault or read as zero, and nothing else.
+    Absent,
+}
+
+/// What a register was last seen or made to hold.
+#[derive(Clone, Copy)]
+struct Known {
+    value: u64,
+    at_tick: u64,
+    may_have_moved: bool,
+}
+
+pub struct Shadow {
+    pub own: Layout,
+    pub hardware: Layout,
+    pub has_lbr: bool,
+    counters: [Known; 36],
+    selectors: [u64; 8],
+    fixed_control: u64,
+    global_control: u64,
+    /// The bits of `GLOBAL_STATUS` that must be set, and those that may be.
+    status: (u64, u64),
+    debug_control: u64,
+    lbr: [Known; 2 + 3 * DEPTH as usize],
+    accesses: u64,
+    faults: u64,
+}
+
+/// # Safety
+///
+/// In a guest, and one at a time.
+pub unsafe fn shadow() -> &'static mut Shadow {
+    // SAFETY: nothing else uses these pages, and their zeroes are a valid `Shadow`.
+    unsafe { &mut *(SCRATCH as *mut Shadow) }
+}
+
+/// In the guest: its accesses so far, and those of them that faulted.
+pub fn tally() -> (u64, u64) {
+    // SAFETY: no action is under way.
+    let shadow = unsafe { shadow() };
+    (shadow.accesses, shadow.faults)
+}
+
+fn now() -> u64 {
+    // SAFETY: RDTSC has no preconditions.
+    unsafe { _rdtsc() }
+}
+
+impl Shadow {
+    fn register(&self, msr: u32) -> Register {
+        let among = |first: u32, count: u32| {
+            (msr.wrapping_sub(first) < count).then(|| (msr - first) as usize)
+        };
+        let Layout { general, fixed } = self.own;
+        let depth = if self.has_lbr { DEPTH } else { 0 };
+        let record = |first, field| Some(Register::Lbr(2 + 3 * among(first, depth)? + field));
+        match msr {
+            FIXED_CTR_CTRL => Register::FixedControl,
+            GLOBAL_CTRL => Register::GlobalControl,
+            GLOBAL_STATUS => Register::Status,
+            GLOBAL_STATUS_RESET => Register::StatusReset,
+            DEBUGCTL if self.has_lbr => Register::DebugControl,
+            LBR_SELECT if self.has_lbr => Register::Lbr(0),
+            LBR_TOS if self.has_lbr => Register::Lbr(1),
+            _ => (among(PMC0, general)
+                .or(among(A_PMC0, general))
+                .map(Register::Counter))
+            .or(among(FIXED_CTR0, fixed).map(|it| Register::Counter(FIRST_FIXED + it)))
+            .or(among(EVTSEL0, general).map(Register::Selector))
+            .or(record(LBR_FROM, 0))
+            .or(record(LBR_TO, 1))
+            .or(record(LBR_INFO, 2))
+            .unwrap_or(Register::Absent),
+        }
+    }
+
+    /// The bits of `msr` that both KVM and the hardware accept, and keep.
+    pub fn valid_bits(&self, msr: u32) -> u64 {
+        match (self.register(msr), msr) {
+            (Register::Counter(_), _) => COUNTER_MASK,
+            (Register::Selector(_), _) => u64::from(u32::MAX) & !ANY_THREAD,
+            (Register::FixedControl, _) => self.own.fixed_control(0b1011),
+            (Register::GlobalControl | Register::StatusReset, _) => self.own.global_bits(),
+            (Register::DebugControl, _) => RECORD | FREEZE_ON_PMI,
+            (Register::Lbr(_), LBR_SELECT) => 0x3ff,
+            (Register::Lbr(_), LBR_TOS) => u64::from(DEPTH) - 1,
+            (Register::Lbr(_), LBR_INFO..) => 0xe000_0000_0000_ffff,
+            (Register::Lbr(_), _) => COUNTER_MASK >> 1,
+            (Register::Status | Register::Absent, _) => 0,
+        }
+    }
+
+    /// The counters that are running, by their bits.
+    fn running(&self) -> u64 {
+        let general = (0..self.own.general as usize)
+            .map(|index| u64::from(self.selectors[index] & EVTSEL_EN != 0) << index);
+        let fixed = (0..self.own.fixed as usize).map(|index| {
+            u64::from(self.fixed_control >> (4 * index) & FIXED_RING_0 != 0)
+                << (FIRST_FIXED + index)
+        });
+        general.chain(fixed).sum::<u64>() & self.global_control
+    }
+
+    /// Allows for whatever `counters` count from here on.
+    pub fn let_run(&mut self, counters: u64) {
+        self.status.1 |= counters;
+        let mut left = counters;
+        while left != 0 {
+            self.counters[left.trailing_zeros() as usize].may_have_moved = true;
+            left &= left - 1;
+        }
+    }
+
+    fn learn_counter(&mut self, bit: usize, value: u64, at_tick: u64) {
+        self.counters[bit] = Known {
+            value,
+            at_tick,
+            may_have_moved: self.running() >> bit & 1 != 0,
+        };
+    }
+
+    fn learn_lbr(&mut self, place: usize, value: u64) {
+        self.lbr[place].value = value;
+        self.lbr[place].may_have_moved = self.debug_control & RECORD != 0;
+    }
+
+    fn begin_access(&mut self, mailbox: &Mailbox, register: u32) -> u64 {
+        mailbox.errand.store(register.into(), SeqCst);
+        self.accesses += 1;
+        now()
+    }
+
+    pub fn write(&mut self, mailbox: &Mailbox, msr: u32, value: u64) {
+        let (register, start) = (self.register(msr), self.begin_access(mailbox, msr));
+        if !try_wrmsr(msr, value) {
+            self.faults += 1;
+            let is_writable = !matches!(register, Register::Status | Register::Absent);
+            if is_writable && value & !self.valid_bits(msr) == 0 {
+                mailbox.check(value, !value);
+            }
+            return;
+        }
+        match register {
+            Register::Counter(bit) => {
+                let extended = ((value << 32).cast_signed() >> 32).cast_unsigned();
+                let value = if msr < FIXED_CTR0 { extended } else { value };
+                self.learn_counter(bit, value & COUNTER_MASK, start);
+            }
+            Register::Selector(index) => self.selectors[index] = value,
+            Register::FixedControl => {
+                mailbox.check(value & !self.own.fixed_control(0xf), 0);
+                self.fixed_control = value;
+            }
+            Register::GlobalControl => self.global_control = value,
+            Register::Status => mailbox.check(value, !value),
+            Register::StatusReset => self.status = (self.status.0 & !value, self.status.1 & !value),
+            Register::DebugControl => {
+                self.debug_control = value;
+                for known in &mut self.lbr[1..] {
+                    known.may_have_moved |= value & RECORD != 0;
+                }
+            }
+            Register::Lbr(place) => self.learn_lbr(place, value),
+            Register::Absent => {}
+        }
+        self.let_run(self.running());
+    }
+
+    pub fn read(&mut self, mailbox: &Mailbox, msr: u32) -> u64 {
+        let start = self.begin_access(mailbox, msr);
+        self.judge(mailbox, msr, try_rdmsr(msr), start)
+    }
+
+    pub fn read_by_rdpmc(&mut self, mailbox: &Mailbox, counter: u32) {
+        let msr = match (counter & !0xf, counter & 0xf) {
+            (0, index) => A_PMC0 + index,
+            (RDPMC_FIXED, index) => FIXED_CTR0 + index,
+            _ => PERF_METRICS,
+        };
+        let start = self.begin_access(mailbox, counter);
+        self.judge(mailbox, msr, try_rdpmc(counter), start);
+    }
+
+    fn judge(&mut self, mailbox: &Mailbox, msr: u32, result: Option<u64>, start: u64) -> u64 {
+        let register = self.register(msr);
+        let Some(seen) = result else {
+            self.faults += 1;
+            mailbox.check(matches!(register, Register::Absent).into(), 1);
+            return 0;
+        };
+        let valid = self.valid_bits(msr);
+        match register {
+            Register::Counter(bit) => {
+                let known = self.counters[bit];
+                let most =
+                    (now() - known.at_tick) * EVENTS_A_TICK * u64::from(known.may_have_moved);
+                if seen > COUNTER_MASK || seen.wrapping_sub(known.value) & COUNTER_MASK > most {
+                    mailbox.check(seen, known.value);
+                }
+                self.learn_counter(bit, seen, start);
+            }
+            Register::Selector(index) => mailbox.check(seen & valid, self.selectors[index] & valid),
+            Register::FixedControl => mailbox.check(
+                seen & !self.own.fixed_control(0b100),
+                self.fixed_control & valid,
+            ),
+            Register::GlobalControl => {
+                mailbox.check(
+                    seen & (valid | !self.global_control),
+                    self.global_control & valid,
+                );
+            }
+            Register::Status => {
+                let counters = seen & !(FROZEN * u64::from(self.has_lbr));
+                mailbox.check(counters, counters & self.status.1 | self.status.0);
+                self.status.0 = counters;
+            }
+            Register::DebugControl => {
+                let may_be_frozen = self.debug_control & FREEZE_ON_PMI != 0;
+                let kept = if may_be_frozen { FREEZE_ON_PMI } else { valid };
+                mailbox.check(
+                    seen & (kept | !self.debug_control),
+                    self.debug_control & kept,
+                );
+            }
+            Register::Lbr(place) => {
+                let known = self.lbr[place];
+                let could_be_recorded = match msr {
+                    LBR_SELECT => false,
+                    LBR_TOS | LBR_INFO.. => seen & !valid == 0,
+                    _ => could_be_the_guests(seen),
+                };
+                if !(known.may_have_moved && could_be_recorded) {
+                    mailbox.check(seen, known.value);
+                }
+                self.learn_lbr(place, seen);
+            }
+            Register::StatusReset | Register::Absent => mailbox.check(seen, 0),
+        }
+        seen
+    }
+}
