@@ -68,7 +68,7 @@ impl Support {
             Self::Architectural
         } else if passthrough_flags & KVM_PMU_PASSTHROUGH_LBR != 0 {
             Self::Passthrough
-        } else if perf_capabilities::offer_lbr(kvm) {
+        } else if perf_capabilities::offers_lbr(kvm) {
             Self::Emulated
         } else {
             Self::NotOffered

@@ -70,3 +70,20 @@ impl FromStr for MsrGroups {
         Ok(groups)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_group_has_its_own_flag() {
+        for (text, flags) in [
+            ("globals, counters", 0),
+            ("globals", KVM_PMU_PASSTHROUGH_TRAP_COUNTERS),
+            ("counters", KVM_PMU_PASSTHROUGH_TRAP_GLOBALS),
+            ("counters,globals,selectors", KVM_PMU_PASSTHROUGH_SELECTORS),
+        ] {
+            assert_eq!(text.parse::<MsrGroups>().unwrap().flags(), flags, "{text}");
+        }
+    }
+}

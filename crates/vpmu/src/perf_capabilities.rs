@@ -18,7 +18,7 @@ fn register() -> io::Result<Msrs> {
 }
 
 /// Whether KVM offers the LBR to every VM, as only its emulated vPMU does.
-pub(crate) fn offer_lbr(kvm: &Kvm) -> bool {
+pub(crate) fn offers_lbr(kvm: &Kvm) -> bool {
     register().is_ok_and(|mut msrs| {
         kvm.get_msrs(&mut msrs) == Ok(1) && msrs.as_slice()[0].data & LBR_FORMAT != 0
     })

@@ -9,8 +9,9 @@
 //! | `guard` | Takes a guard | `ok`, or why not |
 //! | `drop` | Drops the oldest guard | `ok` |
 //! | `spin CPU PERIOD` | Samples there in the background | `ok` |
-//! | `busy`, `exit` | Loops in the background, without exits or with, and counts nothing | `ok` |
+//! | `busy` | Loops in the background, and counts nothing | `ok` |
 //! | `rest` | Ends the work in the background | The PMIs that were due, and those that the kernel handled |
+//! | `exit TIMES` | Executes CPUID so often | `ok` |
 //! | `hold`, `release` | Starts or stops counting all that runs on its CPU | `ok` |
 //! | `count ROUTE` | Counts known work by a `Route`, given as JSON | The count |
 //! | `backtrace` | Has the kernel send its other CPUs an NMI | `ok` |
@@ -27,23 +28,26 @@ use tallyvm_guest_tests::pmu::cost::{BRANCHES, PERIOD};
 use tallyvm_guest_tests::pmu::event::{self, Event, Target};
 use tallyvm_guest_tests::pmu::route::Route;
 use tallyvm_guest_tests::pmu::workload::{known_exits, known_loop};
-use tallyvm_guest_tests::pmu::{msr, pin_thread};
+use tallyvm_guest_tests::pmu::{msr, pin_thread, run_in_background};
 use tallyvm_nmi::Guard;
 
-/// A thread that repeats a step until its channel closes.
+/// A thread that loops until its channel closes.
 struct Spinner(Sender<()>, JoinHandle<String>);
 
 impl Spinner {
-    /// With a `period` it samples itself.
-    fn start(cpu: usize, period: Option<u64>, step: fn(u64)) -> Self {
+    /// With a `period` it samples itself. Without, it takes only the time that nobody wants.
+    fn start(cpu: usize, period: Option<u64>) -> Self {
         let (keep_going, orders) = mpsc::channel();
         let (report, started) = mpsc::channel();
         let thread = thread::spawn(move || {
             pin_thread(0, cpu);
+            if period.is_none() {
+                run_in_background();
+            }
             let mut work = || {
                 report.send(()).unwrap();
                 while orders.try_recv() == Err(TryRecvError::Empty) {
-                    step(1000);
+                    known_loop(1000);
                 }
             };
             let (due, handled) = match period {
@@ -120,14 +124,10 @@ impl Puppet {
             ["guard"] => self.guards.push_back(Guard::start()?),
             ["drop"] => drop(self.guards.pop_front()),
             ["spin", cpu, period] => {
-                self.spinner = Some(Spinner::start(
-                    cpu.parse()?,
-                    Some(period.parse()?),
-                    known_loop,
-                ));
+                self.spinner = Some(Spinner::start(cpu.parse()?, Some(period.parse()?)));
             }
-            ["busy"] => self.spinner = Some(Spinner::start(self.cpu, None, known_loop)),
-            ["exit"] => self.spinner = Some(Spinner::start(self.cpu, None, known_exits)),
+            ["busy"] => self.spinner = Some(Spinner::start(self.cpu, None)),
+            ["exit", times] => known_exits(times.parse()?),
             ["hold"] => {
                 let mut attributes = event::attributes(event::BRANCHES);
                 attributes.set_disabled(0);

@@ -25,11 +25,20 @@ pub fn pin_thread(thread: libc::pid_t, cpu: usize) {
 pub fn with_priority_on<T: Send>(cpu: usize, work: impl FnOnce() -> T + Send) -> T {
     let prioritized = || {
         pin_thread(0, cpu);
-        let priority = libc::sched_param { sched_priority: 1 };
-        // SAFETY: the call only reads `priority`.
-        let result = unsafe { libc::sched_setscheduler(0, libc::SCHED_FIFO, &priority) };
-        assert_eq!(result, 0, "{}", std::io::Error::last_os_error());
+        schedule(libc::SCHED_FIFO, 1);
         work()
     };
     std::thread::scope(|scope| scope.spawn(prioritized).join().unwrap())
+}
+
+/// Has the calling thread give way at once to any other, rather than at the next tick.
+pub fn run_in_background() {
+    schedule(libc::SCHED_IDLE, 0);
+}
+
+fn schedule(policy: i32, sched_priority: i32) {
+    // SAFETY: the call only reads the parameters.
+    let result =
+        unsafe { libc::sched_setscheduler(0, policy, &libc::sched_param { sched_priority }) };
+    assert_eq!(result, 0, "{}", std::io::Error::last_os_error());
 }

@@ -1,5 +1,7 @@
 //! KVM switches only the guest's counters, and only while it counts. `--nocapture` shows the figures.
 
+use std::io::Read;
+use std::process::{Command, Stdio};
 use std::thread;
 use std::time::Duration;
 
@@ -72,10 +74,19 @@ fn while_counting<T>(guest: &mut Puppet, work: fn(&mut Puppet) -> T) -> T {
 
 /// The function of each sample that the host takes of a vCPU that keeps exiting.
 fn host_profile(guest: &mut Puppet) -> String {
-    guest.tell("exit");
-    let record = format!("perf record -q -B -N --synth=no -e cycles:kH -c 10007 -C {VCPU_CPU}");
-    sh(&format!("{record} -o perf.data usleep 1000")).succeeds();
-    guest.rest();
+    let record = format!("record -q -B -N --synth=no -e cycles:kH -c 3001 -C {VCPU_CPU}");
+    let mut perf = Command::new("perf")
+        .args(record.split(' '))
+        .args(["-o", "perf.data", "sh", "-c", "echo; cat"])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    // The newline says that perf is recording, and the end of the input that it may stop.
+    perf.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    guest.tell("exit 2000");
+    drop(perf.stdin.take());
+    assert!(perf.wait().unwrap().success());
     sh("perf script -F ip,sym -i perf.data").succeeds()
 }
 
