@@ -1,0 +1,73 @@
+//! Joins windows of user-mode branches, which overlap.
+//!
+//! In a loop an overlap fits in many places, and the top-of-stack index repeats every 32 records and
+//! also counts returns from the kernel, which Linux hides. So the counter says how many branches were
+//! taken, and the index and the overlap must leave no doubt that the window has them all.
+
+use super::Piece;
+use crate::Loss;
+use crate::sample::{DEPTH, Sample};
+
+/// Half the LBR. The rest is room for skid and for hidden records.
+pub const PERIOD: u64 = 16;
+
+pub fn stitch(samples: &[Sample]) -> Vec<Piece> {
+    let mut pieces = Vec::new();
+    let start = Sample::default();
+    let mut previous = &start;
+    let mut overflow = PERIOD;
+    for sample in samples {
+        let since = |count: u64| usize::try_from(count.saturating_sub(previous.count));
+        let taken = since(sample.count).unwrap_or(usize::MAX);
+        // The LBR may freeze at any time from the counter's overflow to its interrupt.
+        let before_freeze = since(overflow).unwrap_or(usize::MAX).min(taken);
+
+        let (loss, new) = match count_new(previous, sample, before_freeze, taken) {
+            Ok(new) => (None, new),
+            Err(cause) => (Some(cause), before_freeze.min(sample.window.len())),
+        };
+        pieces.extend(loss.map(Piece::Gap));
+        let new_records = &sample.window[sample.window.len() - new..];
+        pieces.extend(new_records.iter().copied().map(Piece::Branch));
+        if new.max(before_freeze) < taken {
+            pieces.push(Piece::Gap(Loss::Skid));
+        }
+        pieces.push(Piece::Seen(sample.ip));
+
+        // Linux takes the skid off the next period, unless nothing would be left.
+        overflow += PERIOD;
+        if overflow <= sample.count {
+            overflow = sample.count + PERIOD;
+        }
+        previous = sample;
+    }
+    pieces
+}
+
+/// How many records of `sample` are new, if they certainly follow straight on from `previous`.
+fn count_new(
+    previous: &Sample,
+    sample: &Sample,
+    least: usize,
+    taken: usize,
+) -> Result<usize, Loss> {
+    let shown = sample.window.len();
+    match sample.disturbance {
+        // The LBR was cleared, but before the first of these branches.
+        Some(Loss::ContextSwitch) if shown == taken => return Ok(taken),
+        Some(cause) => return Err(cause),
+        None => {}
+    }
+    let kept_slots = usize::try_from(previous.top.wrapping_sub(sample.top) % DEPTH as u64);
+    let kept_slots = kept_slots.unwrap_or_default();
+    let mut fitting = (least..=taken.min(shown)).filter(|&new| {
+        let old = &sample.window[..shown - new];
+        new <= DEPTH - kept_slots && old.len() <= kept_slots && previous.window.ends_with(old)
+    });
+    match (fitting.next(), fitting.next()) {
+        // Unless the counter proves an overlap, the index may have gone all the way round.
+        (Some(new), None) if taken < shown || new == taken => Ok(new),
+        _ if taken > shown => Err(Loss::Wrapped),
+        _ => Err(Loss::Ambiguous),
+    }
+}
