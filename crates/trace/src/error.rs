@@ -28,6 +28,9 @@ pub enum Error {
          kernel.nmi_watchdog is 0"
     )]
     Busy,
+    /// The branch event counts nothing.
+    #[error("taken branches are not counted; let the VM's event filter allow r20c4")]
+    Filtered,
     /// The traced function started a trace of its own.
     #[error("this thread is already being traced; let that trace end first")]
     Nested,

@@ -107,16 +107,24 @@ impl Event {
         } else {
             self.spent = Some(samples);
         }
-        // A pinned event that did not get the PMU reads as empty.
-        if matches!((&self.file).read(&mut [0; 8]), Ok(0)) {
-            self.spent = None;
-            return Err(Error::Busy);
-        }
+        self.check_count().inspect_err(|_| self.spent = None)?;
         Ok(Run {
             value,
             landmarks,
             recording,
         })
+    }
+
+    /// Fails if the event did not count at all.
+    fn check_count(&self) -> Result<(), Error> {
+        let mut count = [0; 8];
+        match (&self.file).read(&mut count) {
+            // A pinned event that did not get the PMU reads as empty.
+            Ok(0) => Err(Error::Busy),
+            Ok(_) if count == [0; 8] => Err(Error::Filtered),
+            Ok(_) => Ok(()),
+            Err(error) => Err(Error::perf("read the branch count", error)),
+        }
     }
 
     /// Zeroes the count, and starts a whole period.

@@ -170,6 +170,7 @@ fn a_large_skid_is_reported() {
     on_host(Host::patched().skid(150), || {
         let ([maze], _) = probe("--pmu-passthrough", "maze:80");
         assert_is_cut_short(&maze, &[Loss::Wrapped]);
+        assert!(maze.gaps().iter().all(|gap| gap.cause == Loss::Wrapped));
         assert!(maze.recorded().len() < maze::branches(0, 80).len());
     });
 }

@@ -30,7 +30,8 @@ pub fn stitch(samples: &[Sample]) -> Vec<Piece> {
         let new_records = &sample.window[sample.window.len() - new..];
         pieces.extend(new_records.iter().copied().map(Piece::Branch));
         if new.max(before_freeze) < taken {
-            pieces.push(Piece::Gap(Loss::Skid));
+            // Unless the window was joined, nothing says that the LBR froze early.
+            pieces.push(Piece::Gap(loss.unwrap_or(Loss::Skid)));
         }
         pieces.push(Piece::Seen(sample.ip));
 
