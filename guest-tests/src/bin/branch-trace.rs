@@ -84,12 +84,12 @@ fn count_poll(entries: &mut [libc::pollfd]) -> u64 {
     count(&mut poll) - count(&mut || ())
 }
 
-/// Has a timer interrupt this CPU in 50 µs, to no effect.
-fn start_timer() {
+/// Has a timer interrupt this CPU after `nanoseconds`, to no effect.
+fn start_timer(nanoseconds: i64) {
     // SAFETY: all zeroes are a stopped timer, and the calls only read `time`.
     let result = unsafe {
         let mut time: libc::itimerspec = std::mem::zeroed();
-        time.it_value.tv_nsec = 50_000;
+        time.it_value.tv_nsec = nanoseconds;
         let timer = libc::timerfd_create(libc::CLOCK_MONOTONIC, 0);
         libc::timerfd_settime(timer, 0, &time, ptr::null_mut())
     };
@@ -153,8 +153,15 @@ fn run() -> Result<(), Error> {
             "interrupted" => {
                 let mut tracer = SyscallTracer::new(CAPACITY)?;
                 let entries = &mut vec![IGNORED; number];
-                start_timer();
-                emit(trace_poll(&mut tracer, entries)?);
+                // How long a trace takes to start depends on the mode.
+                for nanoseconds in (0..8).map(|doublings| 25_000 << doublings) {
+                    start_timer(nanoseconds);
+                    let trace = trace_poll(&mut tracer, entries)?;
+                    if trace.recorded().iter().any(|branch| branch.in_interrupt) {
+                        emit(trace);
+                        break;
+                    }
+                }
             }
             "nanosleep" => {
                 let time = [0_i64, 5_000_000];
