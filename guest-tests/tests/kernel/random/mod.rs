@@ -1,10 +1,11 @@
 //! Seeded random use of the PMU's registers, in every kind of VM, on one CPU with a second VM and a
 //! host thread. Nobody may see or change what is another's, and the host may log nothing.
 //!
-//!     TALLYVM_RANDOM_SEED=7 TALLYVM_RANDOM_VMS=1372 cargo test --test kernel random -- --nocapture
+//!     TALLYVM_RANDOM_SEED=7 TALLYVM_RANDOM_VMS=1372 cargo test --test kernel random::on -- --nocapture
 //!
 //! A lap is 49 VMs: each mode with each choice of MSR groups, with and without the LBR. A run has at
-//! least one. Each lap gives each kind another subset, so after 28 all have had all.
+//! least one. Each lap gives each kind another subset, so after 28 all have had all. The emulated
+//! vPMU is one more kind, on a host of its own.
 
 mod actions;
 mod neighbours;
@@ -12,7 +13,7 @@ mod shadow;
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
-use std::{env, fs, thread};
+use std::{env, fs, iter, thread};
 
 use fastrand::Rng;
 use tallyvm_guest_tests::pmu::event::Target;
@@ -30,6 +31,8 @@ use neighbours::Neighbours;
 /// A guest works in this many spells, and is idle for long enough to disarm after each.
 const SPELLS: u64 = 3;
 const ACTIONS_A_SPELL: u64 = 200;
+/// Two to four general counters, with none to three fixed ones.
+const SKYLAKE_SUBSETS: usize = 12;
 
 /// Every mode with every choice of groups and the LBR. The plain mediated vPMU has neither.
 fn kinds_of_vm() -> Vec<Request> {
@@ -47,6 +50,31 @@ fn kinds_of_vm() -> Vec<Request> {
         }
     }
     kinds
+}
+
+/// A host has the series or the emulated vPMU, never both.
+#[derive(Clone, Copy, PartialEq)]
+enum Kvm {
+    Patched,
+    Emulated,
+}
+
+impl Kvm {
+    fn kinds_of_vm(self) -> Vec<Request> {
+        match self {
+            Self::Patched => kinds_of_vm(),
+            // Its LBR yields to the host's, so a guest could not explain what it reads there.
+            Self::Emulated => vec![Request::new(Mode::Kvm)],
+        }
+    }
+
+    fn second_vm(self) -> Request {
+        let mut request = Request::new(Mode::Kvm);
+        if self == Self::Patched {
+            (request.mode, request.lbr) = (Mode::Passthrough, true);
+        }
+        request
+    }
 }
 
 /// Every subset that a request may ask for, in a seeded order.
@@ -114,14 +142,14 @@ fn exercise(
     )
 }
 
-fn run(seed: u64, vms: usize) -> Outcome {
+fn run(kvm: Kvm, seed: u64, vms: usize) -> Outcome {
     let mut random = Rng::with_seed(seed);
-    let kinds = kinds_of_vm();
+    let kinds = kvm.kinds_of_vm();
     let subsets = [false, true].map(|has_lbr| subsets(has_lbr, &mut random));
     // The last of the boot's messages, about the clock, comes a second late.
     thread::sleep(Duration::from_secs(2));
     let (log, mut totals) = (KernelLog::from_now(), Totals::default());
-    let turns = Neighbours::during(random.u64(..), |neighbours| {
+    let turns = Neighbours::during(kvm.second_vm(), random.u64(..), |neighbours| {
         (0..vms).try_for_each(|number| {
             let (lap, kind) = (number / kinds.len(), number % kinds.len());
             let mut request = kinds[kind].clone();
@@ -129,7 +157,9 @@ fn run(seed: u64, vms: usize) -> Outcome {
             // Kinds with and without the LBR alternate.
             request.counters = subsets[(kind.div_ceil(2) + lap) % subsets.len()].subset();
             let outcome = exercise(&request, &mut random, neighbours, &mut totals);
-            let host = log.find(&[""]).map(|it| format!("the host logged {it:?}"));
+            let line =
+                iter::from_fn(|| log.find(&[""])).find(|it| !it.contains(PIN_CONTROL_NOTICE));
+            let host = line.map(|it| format!("the host logged {it:?}"));
             let outcome = outcome
                 .and(neighbours.are_content())
                 .and(host.map_or(Ok(()), Err));
@@ -137,21 +167,10 @@ fn run(seed: u64, vms: usize) -> Outcome {
         })
     })?;
     println!("{vms} VMs: {totals:?}, and the neighbours' turns: {turns:?}");
-    let Totals {
-        faults,
-        direct_pmis,
-        fallbacks,
-        lbr_loads,
-        ..
-    } = totals;
-    let all = [
-        faults,
-        direct_pmis,
-        fallbacks,
-        lbr_loads,
-        turns[0],
-        turns[1],
-    ];
+    let mut all = vec![totals.faults, totals.pmis, turns[0], turns[1]];
+    if kvm == Kvm::Patched {
+        all.extend([totals.direct_pmis, totals.fallbacks, totals.lbr_loads]);
+    }
     ensure(
         all.iter().all(|&total| total >= vms as u64),
         "the run left something untried",
@@ -160,6 +179,8 @@ fn run(seed: u64, vms: usize) -> Outcome {
 
 /// Stock KVM ignores writes to a few registers that a guest lacks, and logs them unless told not to.
 const QUIET: &str = "kvm.report_ignored_msrs=0";
+/// The emulated vPMU says this once in any case.
+const PIN_CONTROL_NOTICE: &str = "pin control bit is ignored";
 /// The environment does not reach the lab, but the kernel's command line does.
 const SETTINGS: &str = "tallyvm.random=";
 
@@ -171,8 +192,8 @@ fn setting(name: &str, default: u64) -> u64 {
     env::var(name).map_or(default, parse)
 }
 
-fn run_on(host: Host) {
-    let lap = kinds_of_vm().len() as u64;
+fn run_on(kvm: Kvm, host: Host) {
+    let lap = kvm.kinds_of_vm().len().max(SKYLAKE_SUBSETS) as u64;
     let seed = setting("TALLYVM_RANDOM_SEED", 1);
     let vms = setting("TALLYVM_RANDOM_VMS", lap).max(lap);
     if !in_lab() {
@@ -185,18 +206,26 @@ fn run_on(host: Host) {
             .split_whitespace()
             .find_map(|it| it.strip_prefix(SETTINGS));
         let (seed, vms) = settings.unwrap().split_once(',').unwrap();
-        assert_eq!(run(seed.parse().unwrap(), vms.parse().unwrap()), Ok(()));
+        assert_eq!(
+            run(kvm, seed.parse().unwrap(), vms.parse().unwrap()),
+            Ok(())
+        );
     });
 }
 
 #[test]
 fn on_skylake() {
-    run_on(Host::patched());
+    run_on(Kvm::Patched, Host::patched());
+}
+
+#[test]
+fn on_the_emulated_vpmu() {
+    run_on(Kvm::Emulated, Host::emulated());
 }
 
 #[test]
 fn on_ice_lake_with_skid() {
-    run_on(Host::patched().icelake().skid(40));
+    run_on(Kvm::Patched, Host::patched().icelake().skid(40));
 }
 
 #[test]
@@ -209,7 +238,8 @@ fn it_notices_a_missing_mechanism() {
             "selector_sync",
             "switch",
         ] {
-            let error = without(mechanism, || run(1, kinds_of_vm().len())).expect_err(mechanism);
+            let error = without(mechanism, || run(Kvm::Patched, 1, kinds_of_vm().len()))
+                .expect_err(mechanism);
             println!("without {mechanism}: {error}");
             assert!(error.contains("the guest saw"), "{error}");
         }

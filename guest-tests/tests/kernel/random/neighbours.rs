@@ -14,7 +14,7 @@ use perf_event_open_sys::bindings::{
 use tallyvm_guest_tests::pmu::event::{self, BRANCHES, Event, INSTRUCTIONS, Target};
 use tallyvm_guest_tests::pmu::msr::*;
 use tallyvm_guest_tests::pmu::workload::known_loop;
-use tallyvm_vpmu::{Mode, Request};
+use tallyvm_vpmu::Request;
 
 use crate::branches::*;
 use crate::guest::{count, rdmsr, wrmsr};
@@ -24,6 +24,7 @@ use crate::{Outcome, ensure, ensure_eq, preempt_the_guest};
 
 #[derive(Default)]
 pub struct Neighbours {
+    pmu: Request,
     /// They sleep while the guest does, as only then is time cheap to simulate.
     are_wanted: Mutex<bool>,
     wanted: Condvar,
@@ -32,9 +33,16 @@ pub struct Neighbours {
 }
 
 impl Neighbours {
-    /// Returns how many turns the VM and the host thread had.
-    pub fn during(seed: u64, work: impl FnOnce(&Self) -> Outcome) -> Result<[u64; 2], String> {
-        let neighbours = &Self::default();
+    /// Returns how many turns the VM, which has `pmu`, and the host thread had.
+    pub fn during(
+        pmu: Request,
+        seed: u64,
+        work: impl FnOnce(&Self) -> Outcome,
+    ) -> Result<[u64; 2], String> {
+        let neighbours = &Self {
+            pmu,
+            ..Self::default()
+        };
         thread::scope(|scope| {
             let threads = [Self::be_a_vm, Self::be_the_host].map(|role| {
                 scope.spawn(move || preempt_the_guest(|| role(neighbours, Rng::with_seed(seed))))
@@ -95,21 +103,19 @@ impl Neighbours {
             EVTSEL0..LBR_SELECT | LBR_INFO.. => u64::from(msr),
             _ => MARK | u64::from(msr),
         };
-        let layout = Layout::offered();
+        let (layout, has_lbr) = (Layout::offered(), self.pmu.lbr);
         let marked = move || {
             let general = (1..layout.general).flat_map(|index| [A_PMC0 + index, EVTSEL0 + index]);
             general
                 .chain(FIXED_CTR0..FIXED_CTR0 + layout.fixed)
-                .chain(record_msrs())
+                .chain(record_msrs().filter(move |_| has_lbr))
         };
-        let mut request = Request::new(Mode::Passthrough);
-        request.lbr = true;
-        let mut vm = Puppet::new(&request);
+        let mut vm = Puppet::new(&self.pmu);
         vm.run(move |_| {
             wrmsr(GLOBAL_CTRL, 0);
             wrmsr(EVTSEL0, COUNT_BRANCHES);
             wrmsr(A_PMC0, MARK);
-            wrmsr(DEBUGCTL, FREEZE_ON_PMI);
+            wrmsr(DEBUGCTL, FREEZE_ON_PMI * u64::from(has_lbr));
             marked().for_each(|msr| wrmsr(msr, mark(msr)));
         })?;
         let mut total = MARK;
