@@ -18,7 +18,7 @@ const SHARED_CPU: usize = 1;
 const RECORD: &str = "perf record -q -N -B --no-bpf-event --synth=no --delay 3 -c 41 -j any,u";
 const AFTER_THE_DELAY: Duration = Duration::from_millis(10);
 /// How long the host records too, and then how long only the guests do.
-const PHASE: Duration = Duration::from_millis(2);
+const PHASE: Duration = Duration::from_millis(4);
 
 /// What one profile has.
 #[derive(Debug, Default, Serialize, Deserialize)]
