@@ -1,8 +1,9 @@
 //! A second VM and a host thread, which preempt the guest at random moments and check their counts.
 
+use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Condvar, Mutex};
+use std::sync::{Condvar, LazyLock, Mutex};
 use std::thread;
 use std::time::Duration;
 
@@ -177,7 +178,12 @@ impl Neighbours {
 }
 
 fn nap(random: &mut Rng) -> Duration {
-    Duration::from_nanos(random.u64(1..100_000))
+    // With a debug host's checks, turns would fill the naps, and the guest would hardly run.
+    static STRETCH: LazyLock<u32> = LazyLock::new(|| match Path::new("/proc/lockdep").exists() {
+        true => 8,
+        false => 1,
+    });
+    Duration::from_nanos(random.u64(1..100_000)) * *STRETCH
 }
 
 struct Dismissal<'a>(&'a Neighbours);
