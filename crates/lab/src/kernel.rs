@@ -87,6 +87,11 @@ impl Kernel {
         self.directory.join("bzImage")
     }
 
+    /// Its `System.map`.
+    pub(crate) fn symbols(&self) -> PathBuf {
+        self.directory.join("System.map")
+    }
+
     /// Each module's name and file, in the order in which they load.
     pub(crate) fn modules(&self) -> impl Iterator<Item = (&'static str, PathBuf)> {
         let modules = MODULES

@@ -21,6 +21,7 @@ mod host;
 mod initramfs;
 mod kernel;
 mod packages;
+mod profile;
 mod programs;
 mod pvh;
 mod run;

@@ -61,6 +61,9 @@ pub struct Run {
     /// A file to copy back, to the same path here
     #[arg(long = "out", value_name = "PATH")]
     pub outputs: Vec<PathBuf>,
+    /// A file for the instructions by kernel function, in the work that COMMAND marks
+    #[arg(long, value_name = "PATH")]
+    pub profile: Option<PathBuf>,
     /// Text that the host's kernel must log; a warning with it in its first line is no failure
     #[arg(long = "expect-warning", value_name = "TEXT")]
     pub expected_warnings: Vec<String>,
@@ -111,6 +114,7 @@ impl Run {
         for (option, is_given) in [
             ("--x2apic", self.x2apic),
             ("--smt", self.smt),
+            ("--profile", self.profile.is_some()),
             ("--cpu", self.cpu != Cpu::Skylake),
         ] {
             ensure!(

@@ -13,7 +13,7 @@ use tempfile::TempDir;
 
 use crate::simulator::{Boot, CONSOLE, LOG, MESSAGES, Simulator};
 use crate::tool::last_lines;
-use crate::{HostKind, Lab, Run, Variant, console, packages};
+use crate::{HostKind, Lab, Run, Variant, console, packages, profile};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// How much more time a run gets when the debug host stands in for its own.
@@ -129,6 +129,9 @@ impl Lab {
             None => Simulator::qemu(boot)?,
         };
         let ended = follow(simulator, run, directory, stdout, stderr);
+        if let (Some(destination), Ok(0)) = (&run.profile, &ended) {
+            profile::save(directory, &host, &guest, destination)?;
+        }
         Ok((scratch, ended))
     }
 }

@@ -89,7 +89,7 @@ fn program_a1(period: u64) -> Reading {
 }
 
 /// One row of `/proc/interrupts`, summed over the CPUs.
-fn interrupts(row: &str) -> u64 {
+pub fn interrupts(row: &str) -> u64 {
     let table = fs::read_to_string("/proc/interrupts").unwrap();
     let counts = table.lines().find_map(|line| line.trim().strip_prefix(row));
     let counts = counts.unwrap().split_whitespace();

@@ -5,7 +5,8 @@ use std::io::{self, Read};
 use std::os::fd::{AsRawFd, FromRawFd};
 
 pub use perf_event_open_sys::bindings::{
-    PERF_COUNT_HW_BRANCH_INSTRUCTIONS as BRANCHES, PERF_COUNT_HW_INSTRUCTIONS as INSTRUCTIONS,
+    PERF_COUNT_HW_BRANCH_INSTRUCTIONS as BRANCHES, PERF_COUNT_HW_CPU_CYCLES as CYCLES,
+    PERF_COUNT_HW_INSTRUCTIONS as INSTRUCTIONS,
 };
 use perf_event_open_sys::bindings::{PERF_TYPE_HARDWARE, perf_event_attr};
 use perf_event_open_sys::{ioctls, perf_event_open};
@@ -55,10 +56,15 @@ impl Event {
     /// Opens the calling thread's user-mode branches, with a PMI every `period` of them, or
     /// never if that is 0.
     pub fn user_branches(period: u64) -> Self {
-        let mut attributes = attributes(BRANCHES);
+        Self::in_user_mode(BRANCHES, period)
+    }
+
+    /// The same for any of perf's hardware events.
+    pub fn in_user_mode(event: u32, period: u64) -> Self {
+        let mut attributes = attributes(event);
         attributes.set_exclude_kernel(1);
         attributes.__bindgen_anon_1.sample_period = period;
-        Self::open(attributes, Target::Thread(0)).expect("cannot open the branch counter")
+        Self::open(attributes, Target::Thread(0)).expect("cannot open the counter")
     }
 
     /// Returns what the event counts while `work` runs.
@@ -73,6 +79,13 @@ impl Event {
         let disabled = unsafe { ioctls::DISABLE(self.0.as_raw_fd(), 0) };
         assert_eq!((enabled, disabled), (0, 0));
         self.read() - before
+    }
+
+    /// Runs `work` while the event counts, and returns its value.
+    pub fn during<T>(&self, mut work: impl FnMut() -> T) -> T {
+        let mut value = None;
+        self.count(&mut || value = Some(work()));
+        value.expect("the work has run")
     }
 
     /// The descriptor, for `mmap`.

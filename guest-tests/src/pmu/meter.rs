@@ -1,11 +1,17 @@
 //! The simulator's own counts for the current physical CPU. Reading them faults on real hardware.
 
 use std::arch::asm;
+use std::io;
 use std::ops::Sub;
 
 use serde::{Deserialize, Serialize};
 
 const RDPMC_BASE: u32 = 0x7ab0_0000;
+/// The reasons that [`exits_for`] knows are below this.
+pub const EXIT_REASONS: u8 = 128;
+const EXITS_BY_REASON: u32 = RDPMC_BASE + 0x100;
+const START_PROFILE: u32 = RDPMC_BASE + 0x200;
+const STOP_PROFILE: u32 = RDPMC_BASE + 0x201;
 
 /// The meter's counts, host and guest together.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -59,6 +65,45 @@ impl Sub for Reading {
             instructions: self.instructions - earlier.instructions,
         }
     }
+}
+
+/// The VM exits so far with that basic exit reason, by the SDM's numbers.
+pub fn exits_for(reason: u8) -> u64 {
+    rdpmc(EXITS_BY_REASON + u32::from(reason))
+}
+
+/// Adds all that this physical CPU executes during `work` to what `cargo lab run --profile` writes.
+pub fn profiled<T>(work: impl FnOnce() -> T) -> T {
+    rdpmc(START_PROFILE);
+    let value = work();
+    rdpmc(STOP_PROFILE);
+    value
+}
+
+/// Whether the processor has the meter, and so is the lab's. A child process takes the fault if not.
+pub fn is_present() -> io::Result<bool> {
+    extern "C" fn absent(_signal: i32) {
+        // SAFETY: the call is async-signal-safe.
+        unsafe { libc::_exit(1) }
+    }
+    // SAFETY: the child makes only async-signal-safe calls, and never returns.
+    let child = unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            for fault in [libc::SIGSEGV, libc::SIGILL] {
+                libc::signal(fault, absent as *const () as libc::sighandler_t);
+            }
+            rdpmc(RDPMC_BASE);
+            libc::_exit(0);
+        }
+        child
+    };
+    let mut status = 0;
+    // SAFETY: the call writes only `status`.
+    if child < 0 || unsafe { libc::waitpid(child, &mut status, 0) } < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(status == 0)
 }
 
 /// Executes `RDPMC`, which faults if the counter is absent or not the caller's to read.

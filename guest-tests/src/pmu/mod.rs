@@ -21,6 +21,19 @@ pub fn pin_thread(thread: libc::pid_t, cpu: usize) {
     assert_eq!(result, 0, "cannot pin a thread to CPU {cpu}: {error}");
 }
 
+/// The CPUs that the calling thread may run on.
+pub fn allowed_cpus() -> tallyvm_nmi::host::Cpus {
+    // SAFETY: all zeroes are the empty set, and the kernel writes only the size given.
+    let (result, set) = unsafe {
+        let mut set: libc::cpu_set_t = std::mem::zeroed();
+        (libc::sched_getaffinity(0, size_of_val(&set), &mut set), set)
+    };
+    assert_eq!(result, 0, "{}", std::io::Error::last_os_error());
+    // SAFETY: each number is that of a bit of the set.
+    let is_allowed = |&cpu: &usize| unsafe { libc::CPU_ISSET(cpu, &set) };
+    (0..8 * size_of_val(&set)).filter(is_allowed).collect()
+}
+
 /// Runs `work` on `cpu`, in a real-time thread that any ordinary one gives way to at once.
 pub fn with_priority_on<T: Send>(cpu: usize, work: impl FnOnce() -> T + Send) -> T {
     let prioritized = || {

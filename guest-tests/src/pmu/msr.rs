@@ -52,6 +52,16 @@ impl Device {
         Ok(u64::from_ne_bytes(bytes))
     }
 
+    /// Reads an MSR once for each of `values`, in one system call.
+    pub fn read_each(&self, msr: u32, values: &mut [[u8; 8]]) -> io::Result<()> {
+        self.0.read_exact_at(values.as_flattened_mut(), msr.into())
+    }
+
+    /// Writes each of `values` to an MSR, in one system call.
+    pub fn write_each(&self, msr: u32, values: &[[u8; 8]]) -> io::Result<()> {
+        self.0.write_all_at(values.as_flattened(), msr.into())
+    }
+
     /// Writes an MSR; a fault is an error.
     pub fn write(&self, msr: u32, value: u64) -> io::Result<()> {
         self.0.write_all_at(&value.to_ne_bytes(), msr.into())

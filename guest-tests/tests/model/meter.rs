@@ -12,6 +12,7 @@ use crate::real_mode::{HANDLER, STACK, run_in_real_mode};
 use crate::{METER, PROBE_INSTRUCTIONS, Pmu, bare_metal, least, probe};
 
 const METER_EXITS: u32 = METER;
+const METER_CPUID_EXITS: u32 = METER + 0x100 + 10;
 const METER_MSR_READS: u32 = METER + 2;
 const METER_INSTRUCTIONS: u32 = METER + 4;
 
@@ -76,6 +77,8 @@ fn a_guest_reads_it_without_an_exit() {
     assert_eq!(count(METER_EXITS, NOP), 0);
     assert_eq!(count(METER_EXITS, CPUID), 1);
     assert_eq!(count(METER_EXITS, READ_MTRR_TYPE), 1);
+    assert_eq!(count(METER_CPUID_EXITS, CPUID), 1);
+    assert_eq!(count(METER_CPUID_EXITS, READ_MTRR_TYPE), 0);
     assert_eq!(
         count(METER_MSR_READS, READ_MTRR_TYPE),
         count(METER_MSR_READS, CPUID)
