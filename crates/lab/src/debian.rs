@@ -12,7 +12,8 @@ use crate::Cache;
 use crate::tool::Tool;
 
 const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
-const BINARY_SUITE: &str = "trixie-backports";
+/// The suite that has Linux 7.3.
+pub const BACKPORTS: &str = "trixie-backports";
 const SOURCE_SUITE: &str = "trixie";
 
 /// The index of one suite.
@@ -87,6 +88,13 @@ impl Apt {
     }
 }
 
+/// The name of the release that this machine runs.
+pub fn own_suite() -> Result<String> {
+    let release = fs::read_to_string("/etc/os-release")?;
+    let codename = (release.lines()).find_map(|line| line.strip_prefix("VERSION_CODENAME="));
+    Ok(codename.context("/etc/os-release names no release")?.into())
+}
+
 /// The address from which this machine gets Debian's main archive. The indexes need not be there yet.
 fn mirror() -> Result<String> {
     let targets = Command::new("apt-get")
@@ -98,12 +106,9 @@ fn mirror() -> Result<String> {
         ])
         .args(["Identifier: Packages", "Component: main"])
         .run()?;
-    let release = fs::read_to_string("/etc/os-release")?;
-    let codename = release
-        .lines()
-        .find_map(|line| line.strip_prefix("VERSION_CODENAME="));
+    let codename = own_suite().ok();
     let is_debian = |suite| {
-        Some(suite) == codename
+        Some(suite) == codename.as_deref()
             || ["oldstable", "stable", "testing", "unstable", "sid"].contains(&suite)
     };
     let mut targets: Vec<_> = targets
@@ -131,15 +136,21 @@ pub fn upstream_archive(cache: &Cache, package: &str, version: &str, to: &Path) 
 
 /// Saves as `to` the file whose name matches `glob`, from the newest package whose name matches the
 /// regular expression `pattern`.
-pub fn packaged_file(cache: &Cache, pattern: &str, glob: &str, to: &Path) -> Result<()> {
-    let apt = Apt::update(cache, "deb", BINARY_SUITE)?;
+pub fn packaged_file(
+    cache: &Cache,
+    suite: &str,
+    pattern: &str,
+    glob: &str,
+    to: &Path,
+) -> Result<()> {
+    let apt = Apt::update(cache, "deb", suite)?;
     let found = apt
         .command("apt-cache")
         .args(["search", "--names-only", pattern])
         .run()?;
     let names = found.lines().filter_map(|line| line.split(' ').next());
     let newest = names.max_by_key(|name| (name.len(), *name));
-    let package = newest.with_context(|| format!("{BINARY_SUITE} no longer has {pattern}"))?;
+    let package = newest.with_context(|| format!("{suite} no longer has {pattern}"))?;
     let unpacked = apt.state.path().join("unpacked");
     Command::new("dpkg-deb")
         .arg("--extract")

@@ -31,6 +31,7 @@ mod session;
 mod simulator;
 mod sources;
 mod tool;
+mod web;
 
 use std::path::{Path, PathBuf};
 

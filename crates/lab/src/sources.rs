@@ -49,6 +49,7 @@ impl Lab {
             self.download("the source of Linux 7.3", |to| {
                 debian::packaged_file(
                     &self.cache,
+                    debian::BACKPORTS,
                     r"^linux-source-7\.3$",
                     "linux-source-*.tar.*",
                     to,
@@ -85,7 +86,7 @@ impl Lab {
     pub fn debian_kernel(&self) -> Result<PathBuf> {
         let package = r"^linux-binary-unsigned-7\.3.*-cloud-amd64$";
         self.download("Debian's Linux 7.3 image", |to| {
-            debian::packaged_file(&self.cache, package, "vmlinuz*", to)
+            debian::packaged_file(&self.cache, debian::BACKPORTS, package, "vmlinuz*", to)
         })
     }
 
@@ -107,7 +108,11 @@ impl Lab {
             })
     }
 
-    fn download(&self, what: &str, save_as: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+    pub(crate) fn download(
+        &self,
+        what: &str,
+        save_as: impl FnOnce(&Path) -> Result<()>,
+    ) -> Result<PathBuf> {
         let entry = self
             .cache
             .entry("download", &Key::default().with(what), |entry| {
