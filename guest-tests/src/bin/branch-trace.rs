@@ -20,7 +20,7 @@ use std::{env, fs, panic, ptr, thread};
 use perf_event_open_sys::bindings::PERF_TYPE_RAW;
 use tallyvm_guest_tests::maze::{self, Maze};
 use tallyvm_guest_tests::pmu::event::{Event, Target, attributes};
-use tallyvm_guest_tests::pmu::msr;
+use tallyvm_guest_tests::pmu::{msr, schedule};
 use tallyvm_trace::{CallTracer, Error, SyscallTracer, Trace};
 
 const CAPACITY: usize = 10_000;
@@ -39,10 +39,7 @@ fn emit(trace: Trace) {
 
 /// Keeps other threads from preempting this one.
 fn take_priority() {
-    let priority = libc::sched_param { sched_priority: 1 };
-    // SAFETY: the call only reads `priority`.
-    let result = unsafe { libc::sched_setscheduler(0, libc::SCHED_FIFO, &priority) };
-    assert_eq!(result, 0);
+    schedule(libc::SCHED_FIFO, 1);
 }
 
 fn trace_maze(tracer: &mut CallTracer, maze: Maze, rounds: usize) -> Result<(), Error> {

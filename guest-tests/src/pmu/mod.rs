@@ -49,7 +49,8 @@ pub fn run_in_background() {
     schedule(libc::SCHED_IDLE, 0);
 }
 
-fn schedule(policy: i32, sched_priority: i32) {
+/// Sets the calling thread's scheduling policy.
+pub fn schedule(policy: i32, sched_priority: i32) {
     // SAFETY: the call only reads the parameters.
     let result =
         unsafe { libc::sched_setscheduler(0, policy, &libc::sched_param { sched_priority }) };

@@ -4,6 +4,8 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
+use kvm_bindings::{Msrs, kvm_msr_entry};
+
 /// The first general counter; writes are sign-extended from 32 bits.
 pub const PMC0: u32 = 0xc1;
 /// The first general counter, with full-width writes.
@@ -66,4 +68,14 @@ impl Device {
     pub fn write(&self, msr: u32, value: u64) -> io::Result<()> {
         self.0.write_all_at(&value.to_ne_bytes(), msr.into())
     }
+}
+
+/// One MSR and its value, for KVM's ioctls.
+pub fn one_msr(index: u32, data: u64) -> Msrs {
+    let entry = kvm_msr_entry {
+        index,
+        data,
+        ..Default::default()
+    };
+    Msrs::from_entries(&[entry]).unwrap()
 }

@@ -22,7 +22,7 @@ mod uapi;
 use std::fmt::Debug;
 use std::thread;
 
-use tallyvm_guest_tests::pmu::pin_thread;
+use tallyvm_guest_tests::pmu::{pin_thread, schedule};
 use tallyvm_guest_tests::{Host, on_host};
 
 use switches::assert_needs;
@@ -110,16 +110,10 @@ fn beside_the_guest<T: Send>(work: impl FnOnce() -> T + Send) -> T {
 
 /// Runs `work` on the guest's CPU, which it takes from the guest whenever it is ready to run.
 fn preempt_the_guest<T: Send>(work: impl FnOnce() -> T + Send) -> T {
-    let set_policy = |policy, sched_priority| {
-        // SAFETY: the kernel only reads the parameters.
-        let result =
-            unsafe { libc::sched_setscheduler(0, policy, &libc::sched_param { sched_priority }) };
-        assert_eq!(result, 0);
-    };
     // The new thread inherits the policy, and so need not wait for its first turn.
-    set_policy(libc::SCHED_FIFO, 1);
+    schedule(libc::SCHED_FIFO, 1);
     let value = beside_the_guest(work);
-    set_policy(libc::SCHED_OTHER, 0);
+    schedule(libc::SCHED_OTHER, 0);
     value
 }
 

@@ -6,8 +6,8 @@
 use std::thread;
 use std::time::Duration;
 
-use kvm_bindings::{Msrs, kvm_msr_entry};
 use kvm_ioctls::{VcpuExit, VmFd};
+use tallyvm_guest_tests::pmu::msr::one_msr;
 use tallyvm_vpmu::{Counts, Request, Statistics};
 use vm_memory::{GuestAddress, GuestMemoryBackend};
 
@@ -113,13 +113,4 @@ impl Puppet {
             format!("KVM refuses to restore {data:#x} to MSR {index:#x}"),
         )
     }
-}
-
-fn one_msr(index: u32, data: u64) -> Msrs {
-    let entry = kvm_msr_entry {
-        index,
-        data,
-        ..Default::default()
-    };
-    Msrs::from_entries(&[entry]).unwrap()
 }

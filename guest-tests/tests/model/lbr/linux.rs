@@ -1,7 +1,8 @@
 //! The records as stock Linux uses them: in `perf`, and in KVM's emulated vPMU.
 
-use kvm_bindings::{KVM_MAX_CPUID_ENTRIES, Msrs, kvm_msr_entry};
+use kvm_bindings::KVM_MAX_CPUID_ENTRIES;
 use kvm_ioctls::{Kvm, VcpuFd};
+use tallyvm_guest_tests::pmu::msr::one_msr;
 use tallyvm_guest_tests::pmu::workload::LONG_LOOP_BRANCHES;
 use tallyvm_guest_tests::{on_host, sh};
 
@@ -36,15 +37,6 @@ fn perf_samples_a_known_loop() {
     let count = samples.lines().filter(is_in_the_loop).count() as u64;
     // A timer interrupt may fall into one.
     assert!(count >= LONG_LOOP_BRANCHES / PERIOD - 1, "{samples}");
-}
-
-fn one_msr(index: u32, data: u64) -> Msrs {
-    let entry = kvm_msr_entry {
-        index,
-        data,
-        ..Default::default()
-    };
-    Msrs::from_entries(&[entry]).unwrap()
 }
 
 /// The host runs between the guest's branches, and leaves no record because a VM exit clears DEBUGCTL.
