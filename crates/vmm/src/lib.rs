@@ -25,6 +25,7 @@
 #![warn(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
 
 mod config;
+mod control;
 mod devices;
 mod elf;
 mod error;

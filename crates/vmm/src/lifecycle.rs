@@ -1,11 +1,11 @@
-//! How a machine ends, and how its threads learn of it.
+//! How a machine pauses and ends, and how its threads learn of it.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
-use std::{fmt, io};
+use std::{fmt, io, mem};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags};
 use rustix::io::Errno;
@@ -45,19 +45,51 @@ impl fmt::Display for Exit {
 /// Shared by all of a machine's threads. The first to end the machine says why.
 pub struct Lifecycle {
     outcome: OnceLock<Result<Exit, String>>,
-    /// The threads that may be inside `KVM_RUN`. Each leaves the list before it ends.
-    vcpu_threads: Mutex<Vec<Pid>>,
-    ended: Condvar,
+    activity: Mutex<Activity>,
+    /// Signalled when the machine ends, resumes, or comes to rest for a pause.
+    changed: Condvar,
     /// Readable for good once the machine has ended.
     ended_event: OwnedFd,
+}
+
+#[derive(Default)]
+struct Activity {
+    /// The threads that may be inside `KVM_RUN`. Each leaves the list before it ends.
+    vcpu_threads: Vec<Pid>,
+    /// How many [`Working`] guards exist.
+    workers: usize,
+    is_paused: bool,
+}
+
+impl Activity {
+    fn kick_vcpus(&self) {
+        for thread in &self.vcpu_threads {
+            // SAFETY: no pointer is passed. The thread is alive, as it is on the locked list.
+            unsafe { libc::tgkill(libc::getpid(), thread.as_raw_pid(), SIGRTMIN()) };
+        }
+    }
+}
+
+/// A thread's leave to change the guest's state. A pause waits until none is left.
+#[must_use]
+pub struct Working<'a>(&'a Lifecycle);
+
+impl Drop for Working<'_> {
+    fn drop(&mut self) {
+        let mut activity = lock(&self.0.activity);
+        activity.workers -= 1;
+        if activity.is_paused && activity.workers == 0 {
+            self.0.changed.notify_all();
+        }
+    }
 }
 
 impl Lifecycle {
     pub fn new() -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
             outcome: OnceLock::new(),
-            vcpu_threads: Mutex::default(),
-            ended: Condvar::new(),
+            activity: Mutex::default(),
+            changed: Condvar::new(),
             ended_event: rustix::event::eventfd(0, EventfdFlags::CLOEXEC)
                 .context("create an eventfd")?,
         }))
@@ -67,16 +99,55 @@ impl Lifecycle {
         self.outcome.get().is_some()
     }
 
+    pub fn ended_event(&self) -> BorrowedFd<'_> {
+        self.ended_event.as_fd()
+    }
+
     pub fn end(&self, outcome: Result<Exit>) {
-        let vcpu_threads = lock(&self.vcpu_threads);
+        let activity = lock(&self.activity);
         if self.outcome.set(outcome.map_err(|e| e.to_string())).is_ok() {
-            for thread in vcpu_threads.iter() {
-                // SAFETY: no pointer is passed. The thread is alive, as it is on the locked list.
-                unsafe { libc::tgkill(libc::getpid(), thread.as_raw_pid(), SIGRTMIN()) };
-            }
+            activity.kick_vcpus();
             _ = rustix::io::write(&self.ended_event, &1_u64.to_ne_bytes());
-            self.ended.notify_all();
+            self.changed.notify_all();
         }
+    }
+
+    /// Waits while the machine is paused. Gives `None` once it has ended.
+    ///
+    /// A thread holds one guard at most, and drops it before it waits for more to do.
+    pub fn work(&self) -> Option<Working<'_>> {
+        let must_wait = |activity: &mut Activity| activity.is_paused && !self.has_ended();
+        let mut activity = (self.changed.wait_while(lock(&self.activity), must_wait))
+            .unwrap_or_else(PoisonError::into_inner);
+        (!self.has_ended()).then(|| {
+            activity.workers += 1;
+            Working(self)
+        })
+    }
+
+    /// Returns whether all threads came to rest within `patience`. If not, the machine runs on.
+    pub fn pause(&self, patience: Duration) -> bool {
+        let mut activity = lock(&self.activity);
+        if !mem::replace(&mut activity.is_paused, true) {
+            activity.kick_vcpus();
+        }
+        let is_busy = |activity: &mut Activity| activity.is_paused && activity.workers > 0;
+        let (activity, wait) = (self.changed.wait_timeout_while(activity, patience, is_busy))
+            .unwrap_or_else(PoisonError::into_inner);
+        drop(activity);
+        if wait.timed_out() {
+            self.resume();
+        }
+        !wait.timed_out()
+    }
+
+    pub fn resume(&self) {
+        lock(&self.activity).is_paused = false;
+        self.changed.notify_all();
+    }
+
+    pub fn is_paused(&self) -> bool {
+        lock(&self.activity).is_paused && !self.has_ended()
     }
 
     pub fn wait(&self) -> Result<Exit> {
@@ -84,8 +155,8 @@ impl Lifecycle {
     }
 
     pub fn wait_timeout(&self, timeout: Duration) -> Result<Option<Exit>> {
-        let guard = lock(&self.vcpu_threads);
-        drop((self.ended).wait_timeout_while(guard, timeout, |_| !self.has_ended()));
+        let guard = lock(&self.activity);
+        drop((self.changed).wait_timeout_while(guard, timeout, |_| !self.has_ended()));
         self.has_ended().then(|| self.wait()).transpose()
     }
 
@@ -111,16 +182,16 @@ impl Lifecycle {
         Ok(None)
     }
 
-    /// Runs `work`, during which the end of the machine sends this thread `SIGRTMIN`.
+    /// Runs `work`, during which a pause or the end of the machine sends this thread `SIGRTMIN`.
     pub fn kickable<T>(&self, work: impl FnOnce() -> T) -> T {
         struct Listed<'a>(&'a Lifecycle, Pid);
         impl Drop for Listed<'_> {
             fn drop(&mut self) {
-                lock(&self.0.vcpu_threads).retain(|&thread| thread != self.1);
+                (lock(&self.0.activity).vcpu_threads).retain(|&thread| thread != self.1);
             }
         }
         let listed = Listed(self, rustix::thread::gettid());
-        lock(&self.vcpu_threads).push(listed.1);
+        lock(&self.activity).vcpu_threads.push(listed.1);
         work()
     }
 }
@@ -170,4 +241,50 @@ impl Drop for Threads {
 /// Ignores poisoning: a panic ends the machine, and the other threads only have to get out.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
+    use super::*;
+
+    const PATIENCE: Duration = Duration::from_secs(60);
+
+    #[test]
+    fn no_work_is_done_between_a_pause_and_its_resumption() {
+        let steps = Arc::new(AtomicU64::new(0));
+        let mut threads = Threads::new().unwrap();
+        let counter = Arc::clone(&steps);
+        let worker = move |lifecycle: &Lifecycle| {
+            while let Some(_working) = lifecycle.work() {
+                counter.fetch_add(1, SeqCst);
+                thread::sleep(Duration::from_micros(200));
+                counter.fetch_add(1, SeqCst);
+            }
+            Ok(())
+        };
+        threads.spawn("worker".into(), worker).unwrap();
+        for _ in 0..20 {
+            assert!(threads.lifecycle.pause(PATIENCE));
+            let at_rest = steps.load(SeqCst);
+            assert_eq!(at_rest % 2, 0, "paused in the middle of the work");
+            thread::sleep(Duration::from_millis(1));
+            assert_eq!(steps.load(SeqCst), at_rest);
+            threads.lifecycle.resume();
+            while steps.load(SeqCst) == at_rest {
+                thread::yield_now();
+            }
+        }
+        // Dropping the threads must end a paused machine too.
+        assert!(threads.lifecycle.pause(PATIENCE));
+    }
+
+    #[test]
+    fn a_pause_that_a_stuck_thread_holds_up_is_called_off() {
+        let lifecycle = Lifecycle::new().unwrap();
+        let _stuck = lifecycle.work();
+        assert!(!lifecycle.pause(Duration::from_millis(1)));
+        assert!(!lifecycle.is_paused());
+    }
 }

@@ -60,6 +60,18 @@ fn arm_kick(vcpu: &VcpuFd) -> Result<()> {
 }
 
 fn run(mut vcpu: VcpuFd, bus: &Bus, lifecycle: &Lifecycle) -> Result<()> {
+    while let Some(_working) = lifecycle.work() {
+        run_until_kicked(&mut vcpu, bus, lifecycle)?;
+        if !lifecycle.has_ended() {
+            // Tells the guest's watchdogs that it was held up. Without kvmclock it has no effect.
+            _ = vcpu.kvmclock_ctrl();
+        }
+    }
+    Ok(())
+}
+
+/// KVM completes a device access before it looks for a kick, so a vCPU pauses between instructions.
+fn run_until_kicked(vcpu: &mut VcpuFd, bus: &Bus, lifecycle: &Lifecycle) -> Result<()> {
     while !lifecycle.has_ended() {
         match vcpu.run() {
             Ok(VcpuExit::IoIn(port, data)) => bus.read_port(port, data),
@@ -79,7 +91,10 @@ fn run(mut vcpu: VcpuFd, bus: &Bus, lifecycle: &Lifecycle) -> Result<()> {
                      the host's kernel log may say why"
                 )));
             }
-            Err(error) if error.errno() == libc::EINTR => _ = signal::clear_signal(SIGRTMIN()),
+            Err(error) if error.errno() == libc::EINTR => {
+                _ = signal::clear_signal(SIGRTMIN());
+                break;
+            }
             // A secondary vCPU has been woken by its start-up interrupt.
             Err(error) if error.errno() == libc::EAGAIN => {}
             Err(error) => return Err(error).context("run a vCPU"),

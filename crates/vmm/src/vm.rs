@@ -32,7 +32,7 @@ pub struct VmBuilder<'a> {
 /// Every method takes `&self`, so one thread can stop a machine that another waits for.
 pub struct Vm {
     // Fields drop in this order: nothing may run the guest once its memory is unmapped.
-    threads: Threads,
+    pub(crate) threads: Threads,
     vcpus: Vec<Vcpu>,
     bus: Arc<Bus>,
     session: Mutex<Option<Session>>,

@@ -1,0 +1,50 @@
+//! Pausing a running machine, and watching for its end.
+
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use crate::Vm;
+use crate::error::{Error, Result};
+
+const PAUSE_PATIENCE: Duration = Duration::from_secs(10);
+
+impl Vm {
+    /// Stops the vCPUs and the devices, and returns once none of them can change the guest's state.
+    /// The guest's clocks run on. Pausing a paused machine does nothing.
+    ///
+    /// If a write to the console or a disk holds this up for ten seconds, the machine runs on.
+    pub fn pause(&self) -> Result<()> {
+        if !self.threads.lifecycle.pause(PAUSE_PATIENCE) {
+            return Err(Error::Guest(format!(
+                "the guest did not pause within {PAUSE_PATIENCE:?}, and runs on; check that its \
+                 console's output is being read and that its disks respond"
+            )));
+        }
+        self.check_not_ended()
+    }
+
+    /// Lets a paused machine run on. Resuming a running machine does nothing.
+    pub fn resume(&self) -> Result<()> {
+        self.check_not_ended()?;
+        self.threads.lifecycle.resume();
+        Ok(())
+    }
+
+    /// Whether the machine is paused, or being paused.
+    pub fn is_paused(&self) -> bool {
+        self.threads.lifecycle.is_paused()
+    }
+
+    /// A descriptor for an event loop, which becomes readable when the machine ends.
+    /// [`wait`](Self::wait) then returns at once. Do not read from it.
+    pub fn ended(&self) -> BorrowedFd<'_> {
+        self.threads.lifecycle.ended_event()
+    }
+
+    fn check_not_ended(&self) -> Result<()> {
+        match self.wait_timeout(Duration::ZERO)? {
+            Some(exit) => Err(Error::Guest(format!("{exit}; start a new VM"))),
+            None => Ok(()),
+        }
+    }
+}
