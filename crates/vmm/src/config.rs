@@ -6,10 +6,11 @@ use rustix::thread::CpuSet;
 
 use crate::error::{Error, Result};
 use crate::input::Input;
+use crate::pmu;
 use crate::program::{self, Job, Program};
+use crate::x86::cmdline::Cmdline;
 use crate::x86::kernel::Kernel;
 use crate::x86::layout::{self, MIB};
-use crate::{pmu, x86};
 
 const MAX_CPUS: u8 = 32;
 const MAX_MEMORY_MIB: u64 = 4 << 20;
@@ -24,8 +25,10 @@ const WORKING_MEMORY_PER_CPU: u64 = MIB;
 pub struct ConfigBuilder {
     kernel: PathBuf,
     initrd: Option<PathBuf>,
-    cmdline: String,
+    cmdline: Cmdline,
     cpus: u32,
+    has_smt: bool,
+    has_keyboard: bool,
     memory_mib: u64,
     pmu: pmu::Request,
     pin: Vec<usize>,
@@ -39,6 +42,8 @@ pub struct Config {
     pub(crate) initrd: Option<Input>,
     pub(crate) cmdline: String,
     pub(crate) cpus: u8,
+    pub(crate) has_smt: bool,
+    pub(crate) has_keyboard: bool,
     pub(crate) memory: u64,
     pub(crate) pmu: pmu::Request,
     pub(crate) pin: Vec<usize>,
@@ -54,7 +59,30 @@ impl ConfigBuilder {
 
     /// Sets kernel arguments. They follow the built-in ones, and so override them.
     pub fn cmdline(mut self, arguments: impl Into<String>) -> Self {
-        self.cmdline = arguments.into();
+        self.cmdline.added = arguments.into();
+        self
+    }
+
+    /// Replaces the built-in kernel arguments, with the meaning of Firecracker's `boot_args`.
+    ///
+    /// `pci=off`, the root drive's arguments and the addresses of the virtio devices are added,
+    /// ahead of any `--`. Without `reboot=panic_warm` a panic ends the machine as a reboot, or,
+    /// without `panic=`, not at all.
+    pub fn boot_args(mut self, arguments: impl Into<String>) -> Self {
+        self.cmdline.boot_args = Some(arguments.into());
+        self
+    }
+
+    /// Adds a PS/2 keyboard, for [`Vm::send_ctrl_alt_del`](crate::Vm::send_ctrl_alt_del).
+    pub fn keyboard(mut self, has_keyboard: bool) -> Self {
+        self.has_keyboard = has_keyboard;
+        self
+    }
+
+    /// Tells the guest that each pair of vCPUs is the two threads of a core. Their number must
+    /// then be even, or 1. It does not change where they run.
+    pub fn smt(mut self, has_smt: bool) -> Self {
+        self.has_smt = has_smt;
         self
     }
 
@@ -99,6 +127,11 @@ impl ConfigBuilder {
                 self.cpus
             ));
         };
+        if self.has_smt && cpus > 1 && cpus % 2 == 1 {
+            return invalid(format!(
+                "with SMT a guest has one vCPU or an even number, not {cpus}"
+            ));
+        }
         if self.memory_mib > MAX_MEMORY_MIB {
             return invalid(format!(
                 "a guest has at most {MAX_MEMORY_MIB} MiB of memory, not {} MiB",
@@ -114,13 +147,16 @@ impl ConfigBuilder {
         self.pmu.check().map_err(pmu::Error::from)?;
         let kernel = Kernel::inspect(self.kernel)?;
         let job = self.program.map(Job::prepare).transpose()?;
+        let arguments = Vec::from_iter(job.iter().map(|_| program::KERNEL_ARGUMENTS.into()));
         let config = Config {
-            cmdline: command_line(&kernel, job.is_some(), &self.cmdline)?,
+            cmdline: self.cmdline.build(&kernel, &arguments, job.iter().len())?,
             kernel,
             initrd: (self.initrd)
                 .map(|path| Input::check(path, "read the initrd"))
                 .transpose()?,
             cpus,
+            has_smt: self.has_smt,
+            has_keyboard: self.has_keyboard,
             memory: self.memory_mib * MIB,
             pmu: self.pmu,
             pin: self.pin,
@@ -137,8 +173,10 @@ impl Config {
         ConfigBuilder {
             kernel: kernel.into(),
             initrd: None,
-            cmdline: String::new(),
+            cmdline: Cmdline::default(),
             cpus: 1,
+            has_smt: false,
+            has_keyboard: false,
             memory_mib: 256,
             pmu: pmu::Request::new(pmu::Mode::Off),
             pin: Vec::new(),
@@ -182,27 +220,6 @@ impl Config {
         }
         Ok(())
     }
-}
-
-fn command_line(kernel: &Kernel, has_program: bool, arguments: &str) -> Result<String> {
-    let mut parts = x86::kernel_arguments();
-    if has_program {
-        parts.push(program::KERNEL_ARGUMENTS);
-    }
-    if !arguments.is_empty() {
-        parts.push(arguments);
-    }
-    let line = parts.join(" ");
-    if line.contains('\0') {
-        return invalid("the kernel command line holds a NUL byte; remove it".into());
-    }
-    if line.len() > kernel.max_cmdline {
-        return invalid(format!(
-            "the kernel command line is too long; shorten it by {} bytes",
-            line.len() - kernel.max_cmdline
-        ));
-    }
-    Ok(line)
 }
 
 fn invalid<T>(message: String) -> Result<T> {

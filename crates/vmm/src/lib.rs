@@ -45,3 +45,4 @@ pub use lifecycle::Exit;
 pub use program::{Finished, Program};
 pub use tallyvm_vpmu as pmu;
 pub use vm::{Vcpu, Vm, VmBuilder};
+pub use x86::cmdline::DEFAULT_BOOT_ARGS;

@@ -74,9 +74,9 @@ fn run(mut vcpu: VcpuFd, bus: &Bus, lifecycle: &Lifecycle) -> Result<()> {
 fn run_until_kicked(vcpu: &mut VcpuFd, bus: &Bus, lifecycle: &Lifecycle) -> Result<()> {
     while !lifecycle.has_ended() {
         match vcpu.run() {
-            Ok(VcpuExit::IoIn(port, data)) => bus.read_port(port, data),
+            Ok(VcpuExit::IoIn(port, data)) => bus.legacy.read_port(port, data),
             Ok(VcpuExit::IoOut(port, data)) => {
-                if let Some(exit) = bus.write_port(port, data)? {
+                if let Some(exit) = bus.legacy.write_port(port, data)? {
                     lifecycle.end(Ok(exit));
                 }
             }

@@ -11,8 +11,8 @@ use kvm_ioctls::VmFd;
 use rustix::io::Errno;
 use vm_memory::GuestMemoryMmap;
 
-use crate::devices::Bus;
 use crate::devices::virtio::Vsock;
+use crate::devices::{BootSignal, Bus, Legacy};
 use crate::error::{Context, Error, Result};
 use crate::lifecycle::{Exit, Threads, lock};
 use crate::program::{Finished, Session};
@@ -25,6 +25,7 @@ pub struct VmBuilder<'a> {
     console_output: Box<dyn Write + Send>,
     console_input: Option<OwnedFd>,
     boot_timeout: Duration,
+    on_boot_signal: BootSignal,
 }
 
 /// A running machine. Dropping it stops the guest and frees all that it held.
@@ -70,6 +71,15 @@ impl VmBuilder<'_> {
         self
     }
 
+    /// Calls `notify` whenever the guest writes the byte 123 to the address 0xc0000000, which is
+    /// how a guest made for Firecracker's boot timer says that it has booted.
+    ///
+    /// A vCPU's thread makes the call, so it should not block.
+    pub fn on_boot_signal(mut self, notify: impl Fn() + Send + Sync + 'static) -> Self {
+        self.on_boot_signal = Box::new(notify);
+        self
+    }
+
     /// Makes the machine and sets it running. If this fails, the guest has not run at all.
     pub fn start(self) -> Result<Vm> {
         let config = self.config;
@@ -88,9 +98,11 @@ impl VmBuilder<'_> {
         let vcpus = x86::create_vcpus(&kvm, &vm, &plan, config)?;
 
         let mut threads = Threads::new()?;
-        let mut bus = Bus::new(&vm, &memory, self.console_output)?;
+        let (output, on_boot_signal) = (self.console_output, self.on_boot_signal);
+        let legacy = Legacy::new(&vm, &memory, config, output, on_boot_signal)?;
+        let mut bus = Bus::new(legacy, &memory);
         if let Some(input) = self.console_input {
-            bus.console.feed_from(input, &mut threads)?;
+            bus.legacy.console.feed_from(input, &mut threads)?;
         }
         let mut session = None;
         if let Some(job) = &config.job {
@@ -137,6 +149,7 @@ impl Vm {
             console_output: Box::new(io::sink()),
             console_input: None,
             boot_timeout: Duration::from_secs(120),
+            on_boot_signal: Box::new(|| ()),
         }
     }
 
@@ -153,7 +166,7 @@ impl Vm {
         let session = lock(&self.session).take().ok_or_else(|| {
             Error::Config("this VM has no program left to run; configure one for a new VM".into())
         })?;
-        let (lifecycle, console) = (&self.threads.lifecycle, &self.bus.console);
+        let (lifecycle, console) = (&self.threads.lifecycle, &self.bus.legacy.console);
         session.run(lifecycle, console, stdin, [&mut stdout, &mut stderr])
     }
 
@@ -184,9 +197,15 @@ impl Vm {
         }
     }
 
+    /// Presses Ctrl-Alt-Del on the machine's [keyboard](crate::ConfigBuilder::keyboard), and does
+    /// not wait for the guest. Most take it as a request to shut down and reboot.
+    pub fn send_ctrl_alt_del(&self) -> Result<()> {
+        self.bus.legacy.send_ctrl_alt_del()
+    }
+
     /// The last lines that the guest wrote to its console, without control characters.
     pub fn console_tail(&self) -> String {
-        self.bus.console.tail()
+        self.bus.legacy.console.tail()
     }
 
     /// How the guest gets its PMU. Show its notice, if it has one, to the user.

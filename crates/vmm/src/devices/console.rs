@@ -81,7 +81,8 @@ impl Console {
             let mut pending = &buffer[..length];
             loop {
                 _ = self.receptive.read();
-                pending = &pending[self.offer(pending)..];
+                let taken = lifecycle.work().map_or(0, |_working| self.offer(pending));
+                pending = &pending[taken..];
                 if pending.is_empty() {
                     break;
                 }

@@ -11,6 +11,7 @@ use acpi_tables::xsdt::XSDT;
 use acpi_tables::{Aml, aml};
 
 use super::layout;
+use crate::Config;
 use crate::devices::virtio::Slot;
 
 const OEM: [u8; 6] = *b"TALLY ";
@@ -20,7 +21,7 @@ const NO_VGA: u16 = 1 << 2;
 const NO_CMOS_CLOCK: u16 = 1 << 5;
 
 /// All the tables, to be placed at [`layout::ACPI_TABLES`]. The root pointer comes first.
-pub fn tables(cpus: u8, virtio: &[Slot]) -> Vec<u8> {
+pub fn tables(config: &Config, virtio: &[Slot]) -> Vec<u8> {
     let mut bytes = vec![0; Rsdp::len()];
     let mut append = |table: &dyn Aml| {
         bytes.resize(bytes.len().next_multiple_of(16), 0);
@@ -28,10 +29,10 @@ pub fn tables(cpus: u8, virtio: &[Slot]) -> Vec<u8> {
         table.to_aml_bytes(&mut bytes);
         address
     };
-    let dsdt = append(&dsdt(virtio));
+    let dsdt = append(&dsdt(config.has_keyboard, virtio));
     let mut xsdt = XSDT::new(OEM, TABLE, REVISION);
     xsdt.add_entry(append(&fadt(dsdt)));
-    xsdt.add_entry(append(&madt(cpus)));
+    xsdt.add_entry(append(&madt(config.cpus)));
 
     let mut root = Vec::new();
     Rsdp::new(OEM, append(&xsdt)).to_aml_bytes(&mut root);
@@ -74,14 +75,14 @@ fn madt(cpus: u8) -> MADT {
     madt
 }
 
-fn dsdt(virtio: &[Slot]) -> Sdt {
+fn dsdt(has_keyboard: bool, virtio: &[Slot]) -> Sdt {
     let mut body = Vec::new();
     let power_off = aml::Package::new(vec![&layout::SLEEP_TYPE_OFF, &aml::ZERO]);
     aml::Name::new("_S5_".into(), &power_off).to_aml_bytes(&mut body);
 
-    let mut device = |name: &str, id: &dyn Aml, unit: usize, registers: &dyn Aml, irq: u32| {
+    let mut device = |name: &str, id: &dyn Aml, unit: usize, registers: &[&dyn Aml], irq: u32| {
         let edge_interrupt = aml::Interrupt::new(true, true, false, false, irq);
-        let resources = aml::ResourceTemplate::new(vec![registers, &edge_interrupt]);
+        let resources = aml::ResourceTemplate::new([registers, &[&edge_interrupt]].concat());
         aml::Device::new(
             format!("\\_SB_.{name}").as_str().into(),
             vec![
@@ -102,16 +103,22 @@ fn dsdt(virtio: &[Slot]) -> Sdt {
         "COM1",
         &aml::EISAName::new("PNP0501"),
         0,
-        &ports,
+        &[&ports],
         layout::SERIAL_IRQ,
     );
+    if has_keyboard {
+        let [data, command] = [layout::KEYBOARD_DATA_PORT, layout::KEYBOARD_COMMAND_PORT]
+            .map(|port| aml::IO::new(port, port, 1, 1));
+        let id = aml::EISAName::new("PNP0303");
+        device("KBD_", &id, 0, &[&data, &command], layout::KEYBOARD_IRQ);
+    }
     for (unit, slot) in virtio.iter().enumerate() {
         let registers = aml::Memory32Fixed::new(true, slot.address, layout::VIRTIO_SIZE);
         device(
             &format!("V{unit:03}"),
             &"LNRO0005",
             unit,
-            &registers,
+            &[&registers],
             slot.irq,
         );
     }

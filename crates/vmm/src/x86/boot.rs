@@ -36,7 +36,7 @@ pub fn load(memory: &GuestMemoryMmap, config: &Config, virtio: &[Slot]) -> Resul
         (layout::BOOT_PARAMS, params.as_slice().into()),
         // The memory is fresh, so a terminator follows.
         (layout::CMDLINE, config.cmdline.clone().into()),
-        (layout::ACPI_TABLES, acpi::tables(config.cpus, virtio)),
+        (layout::ACPI_TABLES, acpi::tables(config, virtio)),
     ];
     for (address, bytes) in contents {
         (Cursor { memory, address }.write_all(&bytes)).context("write the guest's boot data")?;

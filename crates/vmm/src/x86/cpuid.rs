@@ -1,4 +1,4 @@
-//! What CPUID tells the guest: the host's features, on one package of single-threaded cores.
+//! What CPUID tells the guest: the host's features, on one package.
 
 use std::arch::x86_64::__cpuid;
 use std::io;
@@ -54,9 +54,25 @@ pub fn features(kvm: &Kvm) -> Result<CpuId> {
     Ok(cpuid)
 }
 
-/// The CPUID of vCPU `index` of `count`. Its APIC ID is its index.
-pub fn with_topology(features: &CpuId, index: u8, count: u8) -> Result<CpuId> {
-    let (id, count) = (u32::from(index), u32::from(count));
+#[derive(Clone, Copy)]
+pub struct Topology {
+    count: u32,
+    /// Of each core.
+    threads: u32,
+}
+
+impl Topology {
+    pub fn new(cpus: u8, has_smt: bool) -> Self {
+        Self {
+            count: cpus.into(),
+            threads: if has_smt && cpus > 1 { 2 } else { 1 },
+        }
+    }
+}
+
+/// The CPUID of vCPU `index`. Its APIC ID is its index.
+pub fn with_topology(features: &CpuId, index: u8, topology: Topology) -> Result<CpuId> {
+    let (id, Topology { count, threads }) = (u32::from(index), topology);
     let ids = count.next_power_of_two();
     let is_amd = features
         .as_slice()
@@ -72,13 +88,13 @@ pub fn with_topology(features: &CpuId, index: u8, count: u8) -> Result<CpuId> {
                 entry.edx |= EDX_HTT;
             }
             INTEL_CACHES if is_cache(&entry) => {
-                set(&mut entry.eax, 26..=31, ids - 1);
-                share_last_level(&mut entry, ids);
+                set(&mut entry.eax, 26..=31, ids / threads - 1);
+                share_cache(&mut entry, threads, ids);
             }
-            AMD_CACHES if is_cache(&entry) => share_last_level(&mut entry, count),
+            AMD_CACHES if is_cache(&entry) => share_cache(&mut entry, threads, count),
             TOPOLOGY | TOPOLOGY_V2 => {
                 if entry.index == 0 {
-                    entries.extend(levels(entry.function, id, count));
+                    entries.extend(levels(entry.function, id, topology));
                 }
                 continue;
             }
@@ -86,8 +102,11 @@ pub fn with_topology(features: &CpuId, index: u8, count: u8) -> Result<CpuId> {
                 set(&mut entry.ecx, 0..=7, count - 1);
                 set(&mut entry.ecx, 12..=15, ids.ilog2());
             }
-            // The extended APIC ID; the core, with one thread; node 0 of one.
-            AMD_TOPOLOGY => (entry.eax, entry.ebx, entry.ecx) = (id, id, 0),
+            // The extended APIC ID; the core, and its number of threads; node 0 of one.
+            AMD_TOPOLOGY => {
+                (entry.eax, entry.ebx, entry.ecx) = (id, id / threads, 0);
+                set(&mut entry.ebx, 8..=15, threads - 1);
+            }
             _ => {}
         }
         entries.push(entry);
@@ -99,30 +118,30 @@ fn is_cache(entry: &kvm_cpuid_entry2) -> bool {
     entry.eax & 0x1f != 0
 }
 
-/// Each core has its own first two levels of cache, and `sharers` share the rest.
-fn share_last_level(entry: &mut kvm_cpuid_entry2, sharers: u32) {
+/// A core's `threads` share the first two levels of cache, and `all` share the rest.
+fn share_cache(entry: &mut kvm_cpuid_entry2, threads: u32, all: u32) {
     let level = entry.eax >> 5 & 0b111;
-    set(
-        &mut entry.eax,
-        14..=25,
-        if level > 2 { sharers - 1 } else { 0 },
-    );
+    let sharers = if level > 2 { all } else { threads };
+    set(&mut entry.eax, 14..=25, sharers - 1);
 }
 
 /// The thread level, the core level, and the end of the list.
-fn levels(function: u32, id: u32, count: u32) -> [kvm_cpuid_entry2; 3] {
+fn levels(function: u32, id: u32, Topology { count, threads }: Topology) -> [kvm_cpuid_entry2; 3] {
     let id_bits = count.next_power_of_two().ilog2();
-    [(0, 1, 0, 1), (1, 2, id_bits, count), (2, 0, 0, 0)].map(|(index, kind, shift, processors)| {
-        kvm_cpuid_entry2 {
-            function,
-            index,
-            flags: KVM_CPUID_FLAG_SIGNIFCANT_INDEX,
-            eax: shift,
-            ebx: processors,
-            ecx: kind << 8 | index,
-            edx: id,
-            ..Default::default()
-        }
+    let levels = [
+        (0, 1, threads.ilog2(), threads),
+        (1, 2, id_bits, count),
+        (2, 0, 0, 0),
+    ];
+    levels.map(|(index, kind, shift, processors)| kvm_cpuid_entry2 {
+        function,
+        index,
+        flags: KVM_CPUID_FLAG_SIGNIFCANT_INDEX,
+        eax: shift,
+        ebx: processors,
+        ecx: kind << 8 | index,
+        edx: id,
+        ..Default::default()
     })
 }
 
@@ -136,7 +155,7 @@ mod tests {
     use super::*;
 
     /// The leaves of vCPU 4 of 6, on a host whose own topology has every bit set.
-    fn leaves(vendor: &[u8; 4]) -> impl Fn(u32, u32) -> [u32; 4] {
+    fn leaves(vendor: &[u8; 4], has_smt: bool) -> impl Fn(u32, u32) -> [u32; 4] {
         let leaf = |function, index, eax, ebx| kvm_cpuid_entry2 {
             function,
             index,
@@ -152,7 +171,12 @@ mod tests {
         for function in [INTEL_CACHES, AMD_CACHES] {
             host.extend([cache(function, 2), cache(function, 3)]);
         }
-        let guest = with_topology(&CpuId::from_entries(&host).unwrap(), 4, 6).unwrap();
+        let guest = with_topology(
+            &CpuId::from_entries(&host).unwrap(),
+            4,
+            Topology::new(6, has_smt),
+        )
+        .unwrap();
         move |function, index| {
             let mut entries = guest.as_slice().iter();
             let entry = entries.find(|e| (e.function, e.index) == (function, index));
@@ -162,7 +186,7 @@ mod tests {
 
     #[test]
     fn intel_counts_addressable_ids() {
-        let leaf = leaves(b"Genu");
+        let leaf = leaves(b"Genu", false);
         assert_eq!(leaf(FEATURES, 0)[1], 0x0408_ffff);
         assert_eq!(leaf(INTEL_CACHES, 2)[0] >> 14, 7 << 12);
         assert_eq!(leaf(INTEL_CACHES, 3)[0] >> 14, 7 << 12 | 7);
@@ -175,11 +199,24 @@ mod tests {
 
     #[test]
     fn amd_counts_processors() {
-        let leaf = leaves(b"Auth");
+        let leaf = leaves(b"Auth", false);
         assert_eq!(leaf(FEATURES, 0)[1], 0x0406_ffff);
         assert_eq!(leaf(AMD_SIZES, 0)[2] & 0xf0ff, 0x3005);
         assert_eq!(leaf(AMD_CACHES, 2)[0] >> 14 & 0xfff, 0);
         assert_eq!(leaf(AMD_CACHES, 3)[0] >> 14 & 0xfff, 5);
         assert_eq!(leaf(AMD_TOPOLOGY, 0)[..3], [4, 4, 0]);
+    }
+
+    #[test]
+    fn with_smt_two_threads_share_a_core_and_its_caches() {
+        let leaf = leaves(b"Genu", true);
+        assert_eq!(leaf(INTEL_CACHES, 2)[0] >> 14, 3 << 12 | 1);
+        assert_eq!(leaf(INTEL_CACHES, 3)[0] >> 14, 3 << 12 | 7);
+        assert_eq!(leaf(TOPOLOGY, 0), [1, 2, 0x100, 4]);
+        assert_eq!(leaf(TOPOLOGY, 1), [3, 6, 0x201, 4]);
+
+        let leaf = leaves(b"Auth", true);
+        assert_eq!(leaf(AMD_CACHES, 2)[0] >> 14 & 0xfff, 1);
+        assert_eq!(leaf(AMD_TOPOLOGY, 0)[..3], [4, 0x102, 0]);
     }
 }

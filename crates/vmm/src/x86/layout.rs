@@ -22,21 +22,26 @@ pub const RAMDISK_LIMIT: u64 = 2 * GIB;
 // Devices live in a hole below 4 GiB. Memory that does not fit under it continues above it.
 pub const HOLE_START: u64 = 3 * GIB;
 pub const HOLE_END: u64 = 4 * GIB;
+/// Where Firecracker's guests say that they have booted.
+pub const BOOT_SIGNAL: u64 = 0xc000_0000;
 pub const VIRTIO_START: u32 = 0xd000_0000;
 pub const VIRTIO_SIZE: u32 = 0x1000;
 pub const IO_APIC: u32 = 0xfec0_0000;
 pub const LOCAL_APIC: u32 = 0xfee0_0000;
 pub const KVM_TSS: usize = 0xfffb_d000;
 
+pub const KEYBOARD_DATA_PORT: u16 = 0x60;
+pub const KEYBOARD_COMMAND_PORT: u16 = 0x64;
 pub const NMI_STATUS_PORT: u16 = 0x61;
 pub const SERIAL_PORT: u16 = 0x3f8;
 pub const SERIAL_PORTS: u8 = 8;
-/// The keyboard controller's command port, so that Linux's `reboot=k` works too.
-pub const RESET_PORT: u16 = 0x64;
+/// With or without a keyboard, so that Linux's `reboot=k` works too.
+pub const RESET_PORT: u16 = KEYBOARD_COMMAND_PORT;
 pub const RESET_COMMAND: u8 = 0xfe;
 /// ACPI's sleep control and status register.
 pub const SLEEP_PORT: u16 = 0x600;
 pub const SLEEP_TYPE_OFF: u8 = 5;
 
+pub const KEYBOARD_IRQ: u32 = 1;
 pub const SERIAL_IRQ: u32 = 4;
 pub const FIRST_VIRTIO_IRQ: u32 = 5;

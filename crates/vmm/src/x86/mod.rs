@@ -2,6 +2,7 @@
 
 mod acpi;
 mod boot;
+pub mod cmdline;
 mod cpuid;
 pub mod kernel;
 pub mod layout;
@@ -17,23 +18,6 @@ pub use nmi::inject_nmi;
 use crate::error::{Context, Result};
 use crate::{Config, pmu};
 
-/// The kernel arguments that every guest gets.
-pub fn kernel_arguments() -> Vec<&'static str> {
-    let mut arguments = vec![
-        // Each byte on the console costs exits, and drivers call absent hardware an error.
-        "console=ttyS0 quiet loglevel=3",
-        // A panic resets the machine at once, in a way that can be told from a reboot.
-        "panic=-1 reboot=panic_warm",
-        // Skip what this machine does not have, and self-tests.
-        "pci=off 8250.nr_uarts=1 pty.legacy_count=0 swiotlb=noforce cryptomgr.notests",
-    ];
-    if cpuid::host_is_qemu_tcg() {
-        // Without these, a guest of QEMU's emulated SVM panics or stalls at random.
-        arguments.push("noxsave lapic=notscdeadline");
-    }
-    arguments
-}
-
 /// Creates the interrupt controllers and the vCPUs, with the first at the kernel's entry point.
 pub fn create_vcpus(
     kvm: &Kvm,
@@ -47,10 +31,11 @@ pub fn create_vcpus(
         .context("create the interrupt controllers")?;
     let mut features = cpuid::features(kvm)?;
     plan.configure_cpuid(&mut features);
+    let topology = cpuid::Topology::new(config.cpus, config.has_smt);
 
     let create = |index: u8| {
         let vcpu = plan.create_vcpu(vm, index.into())?;
-        vcpu.set_cpuid2(&cpuid::with_topology(&features, index, config.cpus)?)
+        vcpu.set_cpuid2(&cpuid::with_topology(&features, index, topology)?)
             .context("set a vCPU's CPUID")?;
         registers::set_firmware_msrs(&vcpu)?;
         plan.configure_vcpu(&vcpu)?;
