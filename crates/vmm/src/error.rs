@@ -58,6 +58,13 @@ pub enum Error {
         cause: io::Error,
     },
 
+    /// A thread cannot be put in the sandbox.
+    #[error(
+        "cannot enter the sandbox: {0}; use a host kernel with CONFIG_SECCOMP_FILTER, \
+         or do without the sandbox (--no-seccomp)"
+    )]
+    Sandbox(io::Error),
+
     /// The program does not exist on the host.
     #[error("{}: program not found; give its path, or a name on PATH", .0.display())]
     ProgramNotFound(PathBuf),

@@ -34,6 +34,7 @@ mod input;
 mod lifecycle;
 mod placement;
 mod program;
+pub mod sandbox;
 mod vcpu;
 mod vm;
 mod x86;

@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 use std::{fmt, io, mem};
@@ -13,6 +13,7 @@ use rustix::process::Pid;
 use vmm_sys_util::signal::SIGRTMIN;
 
 use crate::error::{Context, Error, Result};
+use crate::sandbox::{self, Role};
 
 /// Why a machine ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -200,13 +201,15 @@ impl Lifecycle {
 pub struct Threads {
     pub lifecycle: Arc<Lifecycle>,
     handles: Vec<JoinHandle<()>>,
+    is_sandboxed: bool,
 }
 
 impl Threads {
-    pub fn new() -> Result<Self> {
+    pub fn new(is_sandboxed: bool) -> Result<Self> {
         Ok(Self {
             lifecycle: Lifecycle::new()?,
             handles: Vec::new(),
+            is_sandboxed,
         })
     }
 
@@ -214,18 +217,44 @@ impl Threads {
     pub fn spawn(
         &mut self,
         name: String,
+        role: Role,
         work: impl FnOnce(&Lifecycle) -> Result<()> + Send + 'static,
     ) -> Result<()> {
-        let lifecycle = Arc::clone(&self.lifecycle);
+        self.spawn_prepared(name, role, || Ok(work)).map(drop)
+    }
+
+    /// The new thread gets its work from `prepare`, which runs outside the sandbox. Returns the
+    /// thread's ID once it is inside.
+    pub fn spawn_prepared<W: FnOnce(&Lifecycle) -> Result<()>>(
+        &mut self,
+        name: String,
+        role: Role,
+        prepare: impl FnOnce() -> Result<W> + Send + 'static,
+    ) -> Result<Pid> {
+        let (lifecycle, is_sandboxed) = (Arc::clone(&self.lifecycle), self.is_sandboxed);
+        let (report, started) = mpsc::sync_channel(1);
+        let body = move |lifecycle: &Lifecycle| {
+            let confine = || is_sandboxed.then(|| sandbox::confine_machine_thread(role));
+            match prepare().and_then(|work| confine().transpose().and(Ok(work))) {
+                Ok(work) => {
+                    _ = report.send(Ok(rustix::thread::gettid()));
+                    work(lifecycle)
+                }
+                Err(error) => {
+                    _ = report.send(Err(error));
+                    Ok(())
+                }
+            }
+        };
         let handle = thread::Builder::new().name(name.clone()).spawn(move || {
-            let result = panic::catch_unwind(AssertUnwindSafe(|| work(&lifecycle)))
+            let result = panic::catch_unwind(AssertUnwindSafe(|| body(&lifecycle)))
                 .unwrap_or_else(|_| Err(Error::Guest(format!("the {name} thread panicked"))));
             if let Err(error) = result {
                 lifecycle.end(Err(error));
             }
         });
         self.handles.push(handle.context("start a thread")?);
-        Ok(())
+        (started.recv().map_err(io::Error::other)).context("start a thread")?
     }
 }
 
@@ -254,7 +283,7 @@ mod tests {
     #[test]
     fn no_work_is_done_between_a_pause_and_its_resumption() {
         let steps = Arc::new(AtomicU64::new(0));
-        let mut threads = Threads::new().unwrap();
+        let mut threads = Threads::new(false).unwrap();
         let counter = Arc::clone(&steps);
         let worker = move |lifecycle: &Lifecycle| {
             while let Some(_working) = lifecycle.work() {
@@ -264,7 +293,9 @@ mod tests {
             }
             Ok(())
         };
-        threads.spawn("worker".into(), worker).unwrap();
+        threads
+            .spawn("worker".into(), Role::Console, worker)
+            .unwrap();
         for _ in 0..20 {
             assert!(threads.lifecycle.pause(PATIENCE));
             let at_rest = steps.load(SeqCst);

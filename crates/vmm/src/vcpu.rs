@@ -1,7 +1,7 @@
 //! A vCPU's thread.
 
 use std::io;
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 
 use kvm_bindings::{KVMIO, kvm_signal_mask};
 use kvm_ioctls::{VcpuExit, VcpuFd};
@@ -13,6 +13,7 @@ use crate::error::{Context, Error, Result};
 use crate::lifecycle::{Exit, Lifecycle, Threads};
 use crate::placement;
 use crate::pmu::nmi::host::Cpus;
+use crate::sandbox::Role;
 
 vmm_sys_util::ioctl_iow_nr!(KVM_SET_SIGNAL_MASK, KVMIO, 0x8b, kvm_signal_mask);
 
@@ -24,18 +25,12 @@ pub fn spawn(
     host_cpus: Option<Cpus>,
     bus: Arc<Bus>,
 ) -> Result<i32> {
-    let (report, started) = mpsc::channel();
-    threads.spawn(format!("vcpu{index}"), move |lifecycle| {
-        let placed = host_cpus.as_ref().map_or(Ok(()), placement::confine);
-        let ready = placed.and_then(|()| arm_kick(&vcpu));
-        let is_ready = ready.is_ok();
-        _ = report.send(ready.map(|()| rustix::thread::gettid().as_raw_pid()));
-        if is_ready {
-            lifecycle.kickable(|| run(vcpu, &bus, lifecycle))?;
-        }
-        Ok(())
+    let thread = threads.spawn_prepared(format!("vcpu{index}"), Role::Vcpu, move || {
+        host_cpus.as_ref().map_or(Ok(()), placement::confine)?;
+        arm_kick(&vcpu)?;
+        Ok(move |lifecycle: &Lifecycle| lifecycle.kickable(|| run(vcpu, &bus, lifecycle)))
     })?;
-    (started.recv().map_err(io::Error::other)).context("start a vCPU")?
+    Ok(thread.as_raw_pid())
 }
 
 /// Blocks the kick signal everywhere but inside `KVM_RUN`. A kick then stays pending until it has

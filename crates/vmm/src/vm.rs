@@ -16,6 +16,7 @@ use crate::devices::{BootSignal, Bus, Legacy};
 use crate::error::{Context, Error, Result};
 use crate::lifecycle::{Exit, Threads, lock};
 use crate::program::{Finished, Session};
+use crate::sandbox::{self, Role};
 use crate::{Config, host, placement, pmu, vcpu, x86};
 
 /// Connects a machine to its surroundings and starts it. [`Vm::builder`] makes one.
@@ -26,6 +27,8 @@ pub struct VmBuilder<'a> {
     console_input: Option<OwnedFd>,
     boot_timeout: Duration,
     on_boot_signal: BootSignal,
+    is_sandboxed: bool,
+    caller_roles: Option<Vec<Role>>,
 }
 
 /// A running machine. Dropping it stops the guest and frees all that it held.
@@ -80,6 +83,21 @@ impl VmBuilder<'_> {
         self
     }
 
+    /// Puts the machine's threads in the [sandbox](crate::sandbox), which by default they are not.
+    /// Your code that they call, such as the console's output, may then only allocate, take locks
+    /// and write to descriptors that are open.
+    pub fn sandbox(mut self, is_on: bool) -> Self {
+        self.is_sandboxed = is_on;
+        self
+    }
+
+    /// Has [`start`](Self::start) [confine](sandbox::confine) the calling thread to `roles`, once
+    /// the machine is made and before the guest runs.
+    pub fn confine_caller(mut self, roles: &[Role]) -> Self {
+        self.caller_roles = Some(roles.into());
+        self
+    }
+
     /// Makes the machine and sets it running. If this fails, the guest has not run at all.
     pub fn start(self) -> Result<Vm> {
         let config = self.config;
@@ -97,10 +115,12 @@ impl VmBuilder<'_> {
         unsafe { x86::memory::attach(&vm, &memory)? };
         let vcpus = x86::create_vcpus(&kvm, &vm, &plan, config)?;
 
-        let mut threads = Threads::new()?;
         let (output, on_boot_signal) = (self.console_output, self.on_boot_signal);
         let legacy = Legacy::new(&vm, &memory, config, output, on_boot_signal)?;
         let mut bus = Bus::new(legacy, &memory);
+        let mut threads = Threads::new(self.is_sandboxed)?;
+        // The guest runs only once every thread has started, and is in the sandbox.
+        threads.lifecycle.pause(Duration::ZERO);
         if let Some(input) = self.console_input {
             bus.legacy.console.feed_from(input, &mut threads)?;
         }
@@ -108,7 +128,7 @@ impl VmBuilder<'_> {
         if let Some(job) = &config.job {
             let (ours, devices) = UnixStream::pair().context("create a socket pair")?;
             let vsock = Vsock::new([(tallyvm_agent::protocol::PORT, devices)]);
-            bus.add_virtio(&vm, "vsock", vsock, &mut threads)?;
+            bus.add_virtio(&vm, "vsock", Role::Agent, vsock, &mut threads)?;
             session = Some(Session {
                 job: job.clone(),
                 agent: ours,
@@ -120,15 +140,15 @@ impl VmBuilder<'_> {
 
         let bus = Arc::new(bus);
         let mut started = Vec::new();
-        // The others wait for vCPU 0, so with it last the guest runs only if all could start.
-        for (index, fd) in (0..config.cpus).zip(vcpus).rev() {
+        for (index, fd) in (0..config.cpus).zip(vcpus) {
             let host_cpus = places.iter().cycle().nth(index.into()).cloned();
             started.push(Vcpu {
                 statistics: pmu::Statistics::open(&fd)?,
                 thread_id: vcpu::spawn(&mut threads, index, fd, host_cpus, Arc::clone(&bus))?,
             });
         }
-        started.reverse();
+        (self.caller_roles.as_deref()).map_or(Ok(()), sandbox::confine)?;
+        threads.lifecycle.resume();
         Ok(Vm {
             threads,
             vcpus: started,
@@ -150,6 +170,8 @@ impl Vm {
             console_input: None,
             boot_timeout: Duration::from_secs(120),
             on_boot_signal: Box::new(|| ()),
+            is_sandboxed: false,
+            caller_roles: None,
         }
     }
 

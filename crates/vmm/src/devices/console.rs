@@ -12,6 +12,7 @@ use vmm_sys_util::eventfd::EventFd;
 
 use crate::error::{Context, Result, printable};
 use crate::lifecycle::{Lifecycle, Threads, lock};
+use crate::sandbox::Role;
 
 /// Enough for a panic's reason, which comes before its stack trace.
 const TAIL_LINES: usize = 40;
@@ -70,7 +71,7 @@ impl Console {
 
     pub fn feed_from(self: &Arc<Self>, input: OwnedFd, threads: &mut Threads) -> Result<()> {
         let console = Arc::clone(self);
-        threads.spawn("console".into(), move |lifecycle| {
+        threads.spawn("console".into(), Role::Console, move |lifecycle| {
             (console.feed(&input, lifecycle)).context("wait for the console's input")
         })
     }

@@ -17,6 +17,7 @@ pub use legacy::{BootSignal, Legacy};
 
 use crate::error::{Context, Result};
 use crate::lifecycle::Threads;
+use crate::sandbox::Role;
 use crate::x86::layout;
 
 /// As on a PC, where there is no device reads give all ones and writes do nothing.
@@ -40,6 +41,7 @@ impl Bus {
         &mut self,
         vm: &VmFd,
         name: &str,
+        role: Role,
         device: impl virtio::Device + 'static,
         threads: &mut Threads,
     ) -> Result<()> {
@@ -49,7 +51,9 @@ impl Bus {
         let transport = Arc::new(virtio::Transport::new(slot, device, memory, interrupt)?);
         transport.register_notifications(vm)?;
         self.virtio.push(Arc::clone(&transport));
-        threads.spawn(name.into(), move |lifecycle| transport.serve(lifecycle))
+        threads.spawn(name.into(), role, move |lifecycle| {
+            transport.serve(lifecycle)
+        })
     }
 
     pub fn virtio_slots(&self) -> Vec<virtio::Slot> {

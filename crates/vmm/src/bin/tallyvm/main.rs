@@ -3,6 +3,7 @@
 mod args;
 mod doctor;
 mod run;
+mod sandbox;
 mod statistics;
 mod terminal;
 
@@ -23,6 +24,7 @@ const CANNOT_RUN: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
 fn main() -> ExitCode {
+    sandbox::report_violations();
     let command = match Command::try_parse() {
         Ok(command) => command,
         Err(usage) => {

@@ -43,19 +43,21 @@ impl Drop for RawMode {
     }
 }
 
-fn restore() {
+/// Safe in a signal handler.
+pub fn restore() {
     if let Some((terminal, saved)) = SAVED.get() {
         _ = termios::tcsetattr(terminal, OptionalActions::Now, saved);
     }
 }
 
-/// The signals that can be caught and that would otherwise end the process.
+/// The signals that can be caught and that would otherwise end the process. `SIGSYS` has a handler
+/// of its own.
 fn fatal_signals() -> impl Iterator<Item = c_int> {
     use libc::{SIGCHLD, SIGCONT, SIGKILL, SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU, SIGURG, SIGWINCH};
     let others = [
         SIGCHLD, SIGCONT, SIGKILL, SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU, SIGURG, SIGWINCH,
     ];
-    (1..=libc::SIGSYS)
+    (1..libc::SIGSYS)
         .chain(libc::SIGRTMIN()..=libc::SIGRTMAX())
         .filter(move |signal| !others.contains(signal))
 }

@@ -1,0 +1,184 @@
+//! What each role may do.
+
+use kvm_bindings::{KVMIO, kvm_msi, kvm_regs};
+use syscalls::Sysno::{self, *};
+use vmm_sys_util::{ioctl_io_nr, ioctl_ior_nr, ioctl_iow_nr};
+
+use super::Role;
+use Rule::{Any, Ioctl, OnSelf, With, Without};
+
+/// A system call that is allowed. The numbers after it are an argument's index and a value.
+#[derive(Clone, Copy)]
+pub enum Rule {
+    /// With any arguments.
+    Any(Sysno),
+    /// If the argument has this value.
+    With(Sysno, u8, i32),
+    /// If the argument has none of these bits.
+    Without(Sysno, u8, i32),
+    /// If its first argument is this process.
+    OnSelf(Sysno),
+    /// `ioctl`, with this request.
+    Ioctl(fn() -> u64),
+}
+
+ioctl_io_nr!(KVM_RUN, KVMIO, 0x80);
+ioctl_ior_nr!(KVM_GET_REGS, KVMIO, 0x81, kvm_regs);
+ioctl_iow_nr!(KVM_SIGNAL_MSI, KVMIO, 0xa5, kvm_msi);
+ioctl_io_nr!(KVM_KVMCLOCK_CTRL, KVMIO, 0xad);
+
+/// Unless a role allows them, these calls fail rather than raise `SIGSYS`.
+pub const REFUSED_QUIETLY: [(Sysno, i32); 3] = [
+    // A filter cannot see its flags. The C library falls back to `clone`.
+    (clone3, libc::ENOSYS),
+    // The C library blocks signals around it, so the process would end without a word.
+    (clone, libc::EPERM),
+    // The allocator reads settings from /proc and /sys, and does without.
+    (openat, libc::EACCES),
+];
+
+pub const EVERY_THREAD: &[Rule] = &[
+    Any(read),
+    Any(write),
+    Any(writev),
+    Any(close),
+    Any(poll),
+    Any(ppoll),
+    Any(epoll_pwait),
+    Any(futex),
+    Any(sched_yield),
+    Any(clock_gettime),
+    Any(restart_syscall),
+    // Debug builds check a descriptor before they close it.
+    With(fcntl, 1, libc::F_GETFD),
+    // The allocator, which also counts the CPUs.
+    Any(brk),
+    Without(mmap, 2, libc::PROT_EXEC),
+    Without(mprotect, 2, libc::PROT_EXEC),
+    Any(mremap),
+    Any(munmap),
+    Any(madvise),
+    Any(sched_getaffinity),
+    // Kicking vCPUs, and ending in any way.
+    Any(getpid),
+    Any(gettid),
+    OnSelf(tgkill),
+    Any(rt_sigaction),
+    Any(rt_sigprocmask),
+    Any(rt_sigreturn),
+    Any(sigaltstack),
+    Any(exit),
+    Any(exit_group),
+    // A thread that meets a fatal signal says who it is, and restores the terminal.
+    With(prctl, 0, libc::PR_GET_NAME),
+    Ioctl(|| libc::TCSETS),
+    Ioctl(|| libc::TCSETS2),
+];
+
+const VCPU: &[Rule] = &[
+    Ioctl(KVM_RUN),
+    Ioctl(KVM_GET_REGS),
+    Ioctl(KVM_KVMCLOCK_CTRL),
+    // The guest's driver has chosen its features.
+    Ioctl(|| libc::TUNSETOFFLOAD),
+    // Clearing a kick.
+    Any(rt_sigpending),
+    Any(rt_sigtimedwait),
+    // The console's output may be a socket.
+    Any(sendto),
+];
+
+const BLOCK: &[Rule] = &[
+    Any(pread64),
+    Any(preadv),
+    Any(pwrite64),
+    Any(pwritev),
+    Any(fdatasync),
+];
+
+const NET: &[Rule] = &[Any(readv)];
+
+const AGENT: &[Rule] = &[Any(epoll_ctl), Any(recvfrom), Any(sendto), Any(shutdown)];
+
+const VSOCK: &[Rule] = &[With(socket, 0, libc::AF_UNIX), Any(connect)];
+
+const ENTROPY: &[Rule] = &[Any(getrandom)];
+
+const OWNER: &[Rule] = &[
+    Ioctl(KVM_SIGNAL_MSI),
+    // KVM's statistics.
+    Any(pread64),
+    // Taking the terminal.
+    With(fcntl, 1, libc::F_DUPFD_CLOEXEC),
+    Any(getpgid),
+    Ioctl(|| libc::TIOCGPGRP),
+    Ioctl(|| libc::TCGETS),
+    Ioctl(|| libc::TCGETS2),
+    // The keys of hash tables.
+    Any(getrandom),
+];
+
+/// The flags with which the C library makes a thread. Others would make a process.
+const NEW_THREAD: i32 = libc::CLONE_VM
+    | libc::CLONE_FS
+    | libc::CLONE_FILES
+    | libc::CLONE_SIGHAND
+    | libc::CLONE_THREAD
+    | libc::CLONE_SYSVSEM
+    | libc::CLONE_SETTLS
+    | libc::CLONE_PARENT_SETTID
+    | libc::CLONE_CHILD_CLEARTID;
+
+const RUNNER: &[Rule] = &[
+    With(clone, 0, NEW_THREAD),
+    // musl's.
+    With(clone, 0, NEW_THREAD | libc::CLONE_DETACHED),
+    Any(rseq),
+    Any(set_robust_list),
+    With(prctl, 0, libc::PR_SET_NAME),
+    // The agent's connection.
+    Any(recvfrom),
+    Any(sendto),
+    Any(shutdown),
+    With(setsockopt, 2, libc::SO_RCVTIMEO),
+];
+
+const FILES: &[Rule] = &[
+    Any(open),
+    Any(openat),
+    Any(statx),
+    Any(fstat),
+    Any(newfstatat),
+    Any(lseek),
+    Any(getcwd),
+    Any(rename),
+    Any(renameat),
+    Any(unlink),
+    With(fcntl, 1, libc::F_GETFL),
+    With(fcntl, 1, libc::F_SETFL),
+];
+
+const SERVER: &[Rule] = &[
+    Any(accept4),
+    Any(recvfrom),
+    Any(sendto),
+    Any(shutdown),
+    Ioctl(|| libc::FIONBIO),
+];
+
+/// What `role` adds to [`EVERY_THREAD`].
+pub fn of(role: Role) -> &'static [&'static [Rule]] {
+    match role {
+        Role::Console | Role::Balloon => &[],
+        Role::Vcpu => &[VCPU],
+        Role::Block => &[BLOCK],
+        Role::Net => &[NET],
+        Role::Agent => &[AGENT],
+        Role::Vsock => &[AGENT, SERVER, VSOCK],
+        Role::Entropy => &[ENTROPY],
+        Role::Owner => &[OWNER],
+        Role::Runner => &[RUNNER],
+        Role::Files => &[FILES],
+        Role::Server => &[SERVER],
+    }
+}
