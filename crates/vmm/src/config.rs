@@ -1,8 +1,12 @@
 //! The description of a machine, checked once.
 
+mod rate_limit;
+
 use std::path::PathBuf;
 
 use rustix::thread::CpuSet;
+
+pub use rate_limit::{RateLimit, TokenBucket};
 
 use crate::error::{Error, Result};
 use crate::input::Input;

@@ -39,7 +39,7 @@ mod vcpu;
 mod vm;
 mod x86;
 
-pub use config::{Config, ConfigBuilder};
+pub use config::{Config, ConfigBuilder, RateLimit, TokenBucket};
 pub use error::{Error, Result};
 pub use host::{guest_counters, nmi_verdict, probe};
 pub use lifecycle::Exit;

@@ -268,7 +268,7 @@ impl Drop for Threads {
 }
 
 /// Ignores poisoning: a panic ends the machine, and the other threads only have to get out.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 

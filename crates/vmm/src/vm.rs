@@ -127,7 +127,8 @@ impl VmBuilder<'_> {
         let mut session = None;
         if let Some(job) = &config.job {
             let (ours, devices) = UnixStream::pair().context("create a socket pair")?;
-            let vsock = Vsock::new([(tallyvm_agent::protocol::PORT, devices)]);
+            let vsock = Vsock::new([(tallyvm_agent::protocol::PORT, devices)])
+                .context("create the vsock device")?;
             bus.add_virtio(&vm, "vsock", Role::Agent, vsock, &mut threads)?;
             session = Some(Session {
                 job: job.clone(),

@@ -37,23 +37,23 @@ impl Bus {
     }
 
     /// Gives `device` the next slot, and a thread of that name.
-    pub fn add_virtio(
+    pub fn add_virtio<D: virtio::Device + 'static>(
         &mut self,
         vm: &VmFd,
         name: &str,
         role: Role,
-        device: impl virtio::Device + 'static,
+        device: D,
         threads: &mut Threads,
-    ) -> Result<()> {
+    ) -> Result<Arc<virtio::Transport<D>>> {
         let slot = self.virtio_slots().pop();
         let slot = slot.map_or(virtio::Slot::FIRST, virtio::Slot::next);
         let (interrupt, memory) = (interrupt(vm, slot.irq)?, self.memory.clone());
         let transport = Arc::new(virtio::Transport::new(slot, device, memory, interrupt)?);
-        transport.register_notifications(vm)?;
-        self.virtio.push(Arc::clone(&transport));
-        threads.spawn(name.into(), role, move |lifecycle| {
-            transport.serve(lifecycle)
-        })
+        transport.connect(vm, &threads.lifecycle)?;
+        let served: Arc<virtio::Transport> = transport.clone();
+        self.virtio.push(Arc::clone(&served));
+        threads.spawn(name.into(), role, move |lifecycle| served.serve(lifecycle))?;
+        Ok(transport)
     }
 
     pub fn virtio_slots(&self) -> Vec<virtio::Slot> {

@@ -1,245 +1,260 @@
 //! The MMIO transport (virtio 1.2, section 4.2).
 //!
 //! vCPUs only touch registers. The queues are served by the device's own thread, which the guest
-//! wakes through an ioeventfd and which answers through an irqfd.
+//! wakes through an ioeventfd and which answers through an irqfd. That thread holds the device
+//! while it waits for the host's disk, so what a running driver reads is kept outside it.
 
 use std::io;
-use std::os::fd::AsFd;
-use std::sync::Mutex;
+use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::{Mutex, MutexGuard};
+use std::time::{Duration, Instant};
 
 use kvm_ioctls::{IoEventAddress, NoDatamatch, VmFd};
-use rustix::event::PollFlags;
-use virtio_bindings::virtio_config::{
-    VIRTIO_CONFIG_S_DRIVER_OK, VIRTIO_CONFIG_S_FEATURES_OK, VIRTIO_CONFIG_S_NEEDS_RESET,
-    VIRTIO_F_VERSION_1,
-};
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::io::Errno;
 use virtio_bindings::virtio_mmio::*;
-use virtio_queue::{Queue, QueueT};
+use virtio_queue::QueueT;
 use vm_memory::GuestMemoryMmap;
 use vmm_sys_util::eventfd::EventFd;
 
-use super::{Device, DriverFault, Slot};
+use super::interrupt::Interrupt;
+use super::registers::{Change, Registers};
+use super::{Device, DriverFault, Next, Slot, used};
 use crate::devices::{borrow, event};
 use crate::error::{Context, Result};
 use crate::lifecycle::{Lifecycle, lock};
 
-const MAGIC: u32 = u32::from_le_bytes(*b"virt");
-const VERSION: u32 = 2;
-const FEATURES: u64 = 1 << VIRTIO_F_VERSION_1;
-const QUEUE_SIZE: u16 = 128;
-const RUNNING: u32 = VIRTIO_CONFIG_S_FEATURES_OK | VIRTIO_CONFIG_S_DRIVER_OK;
+/// What woke the thread.
+const HOST_SIDE: u64 = 1;
+const OTHER: u64 = 0;
+/// A longer timeout would need a newer system call.
+const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
 
-pub struct Transport {
+pub struct Transport<D: ?Sized = dyn Device> {
     pub slot: Slot,
-    state: Mutex<State>,
     memory: GuestMemoryMmap,
+    /// Edge-triggered, so that no event has to be read.
+    epoll: OwnedFd,
     notification: EventFd,
-    interrupt: EventFd,
+    interrupt: Interrupt,
+    config: Mutex<ConfigSpace>,
+    /// Held while waiting for `state`, which a busy device's thread would always win back.
+    turnstile: Mutex<()>,
+    state: Mutex<State<D>>,
 }
 
-struct State {
-    device: Box<dyn Device>,
-    queues: Vec<Queue>,
+struct State<D: ?Sized> {
     registers: Registers,
+    /// For each queue, the end of the used buffers that the guest has been told of.
+    announced: Vec<u16>,
+    host_ready: bool,
+    device: D,
 }
 
-#[derive(Default)]
-struct Registers {
-    status: u32,
-    interrupt_status: u32,
-    device_features_word: u32,
-    driver_features_word: u32,
-    driver_features: [u32; 2],
-    queue: u32,
+struct ConfigSpace {
+    bytes: Vec<u8>,
+    generation: u32,
 }
 
-impl Transport {
-    pub fn new(
-        slot: Slot,
-        device: impl Device + 'static,
-        memory: GuestMemoryMmap,
-        interrupt: EventFd,
-    ) -> Result<Self> {
-        let queues = (0..device.queue_count())
-            .map(|_| Queue::new(QUEUE_SIZE).map_err(io::Error::other))
-            .collect::<io::Result<_>>()
-            .context("create a virtqueue")?;
-        Ok(Self {
+impl<D: Device> Transport<D> {
+    pub fn new(slot: Slot, device: D, memory: GuestMemoryMmap, interrupt: EventFd) -> Result<Self> {
+        let transport = Self {
             slot,
-            state: Mutex::new(State {
-                device: Box::new(device),
-                queues,
-                registers: Registers::default(),
-            }),
             memory,
+            epoll: epoll::create(CreateFlags::CLOEXEC).context("create an epoll instance")?,
             notification: event()?,
-            interrupt,
-        })
+            interrupt: Interrupt::new(interrupt)?,
+            config: Mutex::new(ConfigSpace {
+                bytes: device.config_space(),
+                generation: 0,
+            }),
+            turnstile: Mutex::new(()),
+            state: Mutex::new(State {
+                registers: Registers::new(&device)?,
+                announced: vec![0; device.queue_count()],
+                host_ready: false,
+                device,
+            }),
+        };
+        transport.watch(borrow(&transport.notification), OTHER)?;
+        if let Some(host_side) = transport.state().device.host_side() {
+            transport.watch(host_side, HOST_SIDE)?;
+        }
+        Ok(transport)
+    }
+}
+
+impl<D: Device + ?Sized> Transport<D> {
+    /// Has the guest's notifications, and the machine's end, wake the device's thread.
+    pub fn connect(&self, vm: &VmFd, lifecycle: &Lifecycle) -> Result<()> {
+        for (register, event) in [
+            (VIRTIO_MMIO_QUEUE_NOTIFY, &self.notification),
+            (VIRTIO_MMIO_INTERRUPT_ACK, &self.interrupt.acknowledgement),
+        ] {
+            let address = IoEventAddress::Mmio((self.slot.address + register).into());
+            (vm.register_ioevent(event, &address, NoDatamatch))
+                .context("connect a device's notifications")?;
+        }
+        self.watch(lifecycle.ended_event(), OTHER)
     }
 
-    pub fn register_notifications(&self, vm: &VmFd) -> Result<()> {
-        let address = IoEventAddress::Mmio((self.slot.address + VIRTIO_MMIO_QUEUE_NOTIFY).into());
-        (vm.register_ioevent(&self.notification, &address, NoDatamatch))
-            .context("connect a device's notifications")
+    pub fn inspect<T>(&self, look: impl FnOnce(&D) -> T) -> T {
+        look(&self.state().device)
+    }
+
+    /// Changes the device between two turns of its thread, which then takes another.
+    /// The guest is told if its configuration space has changed.
+    pub fn update<T>(&self, change: impl FnOnce(&mut D) -> T) -> T {
+        let mut state = self.state();
+        let result = change(&mut state.device);
+        if self.publish_config(&state.device) && state.registers.is_running() {
+            self.interrupt.raise(VIRTIO_MMIO_INT_CONFIG);
+        }
+        _ = self.notification.write(1);
+        result
     }
 
     pub fn read(&self, offset: u32, data: &mut [u8]) {
-        let state = lock(&self.state);
         data.fill(0);
         if let Some(offset) = offset.checked_sub(VIRTIO_MMIO_CONFIG) {
-            let space = state.device.config_space();
-            for (to, from) in data.iter_mut().zip(space.iter().skip(offset as usize)) {
+            let config = lock(&self.config);
+            for (to, from) in (data.iter_mut()).zip(config.bytes.iter().skip(offset as usize)) {
                 *to = *from;
             }
         } else if let Ok(data) = <&mut [u8; 4]>::try_from(data) {
-            *data = state.read(offset).to_le_bytes();
+            *data = u32::to_le_bytes(match offset {
+                VIRTIO_MMIO_INTERRUPT_STATUS => self.interrupt.status(),
+                VIRTIO_MMIO_CONFIG_GENERATION => lock(&self.config).generation,
+                _ => self.state().registers.read(offset),
+            });
         }
     }
 
     pub fn write(&self, offset: u32, data: &[u8]) {
-        if let Ok(value) = data.try_into() {
-            lock(&self.state).write(offset, u32::from_le_bytes(value));
-            if offset == VIRTIO_MMIO_STATUS {
-                _ = self.notification.write(1);
+        if let Some(offset) = offset.checked_sub(VIRTIO_MMIO_CONFIG) {
+            let mut state = self.state();
+            state.device.write_config(offset as usize, data);
+            self.publish_config(&state.device);
+        } else if let Ok(value) = data.try_into() {
+            match offset {
+                VIRTIO_MMIO_QUEUE_NOTIFY => _ = self.notification.write(1),
+                VIRTIO_MMIO_INTERRUPT_ACK => _ = self.interrupt.acknowledgement.write(1),
+                _ => self.set_up(offset, u32::from_le_bytes(value)),
             }
+        }
+    }
+
+    fn set_up(&self, offset: u32, value: u32) {
+        let mut state = self.state();
+        match state.registers.write(offset, value) {
+            Some(Change::Activate { features }) => match state.device.activate(features) {
+                Ok(()) => _ = self.notification.write(1),
+                Err(DriverFault) => self.stop(&mut state),
+            },
+            Some(Change::Reset) => {
+                state.device.reset();
+                state.announced.fill(0);
+                self.interrupt.reset();
+                self.publish_config(&state.device);
+            }
+            None => {}
         }
     }
 
     /// The body of the device's thread.
     pub fn serve(&self, lifecycle: &Lifecycle) -> Result<()> {
         let result = self.work_until_end(lifecycle);
-        lock(&self.state).device.close();
+        self.state().device.close();
         result
     }
 
     fn work_until_end(&self, lifecycle: &Lifecycle) -> Result<()> {
-        while !lifecycle.has_ended() {
-            _ = self.notification.read();
-            if self.process() {
-                continue;
-            }
-            let state = lock(&self.state);
-            let host_side = (state.is_running()).then(|| state.device.waits_for());
-            drop(state);
-            let fds: Vec<_> = (host_side.iter().flatten())
-                .map(|(fd, flags)| (fd.as_fd(), *flags))
-                .chain([(borrow(&self.notification), PollFlags::IN)])
-                .collect();
-            lifecycle.poll(&fds).context("wait for a device's work")?;
+        let mut next = Next::Idle;
+        loop {
+            let host_ready = self.wait(next).context("wait for a device's work")?;
+            let Some(_working) = lifecycle.work() else {
+                return Ok(());
+            };
+            next = self.process(host_ready);
         }
-        Ok(())
     }
 
-    /// Lets the device work once. Returns whether it had anything to tell the guest.
-    pub fn process(&self) -> bool {
-        let mut state = lock(&self.state);
-        if !state.is_running() {
-            return false;
+    /// Lets the device work once.
+    pub fn process(&self, host_ready: bool) -> Next {
+        let mut state = self.state();
+        state.host_ready |= host_ready;
+        if !state.registers.is_running() {
+            return Next::Idle;
         }
-        let reason = match state.process(&self.memory) {
-            Ok(false) => return false,
-            Ok(true) => VIRTIO_MMIO_INT_VRING,
-            Err(DriverFault) => {
-                state.device.reset();
-                state.registers.status |= VIRTIO_CONFIG_S_NEEDS_RESET;
-                VIRTIO_MMIO_INT_CONFIG
-            }
+        let Ok((next, wants_interrupt)) = state.process(&self.memory) else {
+            self.stop(&mut state);
+            return Next::Idle;
         };
-        state.registers.interrupt_status |= reason;
-        drop(state);
-        _ = self.interrupt.write(1);
-        true
+        if wants_interrupt {
+            self.interrupt.raise(VIRTIO_MMIO_INT_VRING);
+        }
+        next
+    }
+
+    fn stop(&self, state: &mut State<D>) {
+        state.device.reset();
+        state.registers.ask_for_reset();
+        // Buffers may have been used before the fault.
+        (self.interrupt).raise(VIRTIO_MMIO_INT_CONFIG | VIRTIO_MMIO_INT_VRING);
+    }
+
+    /// Returns whether it has changed.
+    fn publish_config(&self, device: &D) -> bool {
+        let (mut config, bytes) = (lock(&self.config), device.config_space());
+        let has_changed = config.bytes != bytes;
+        config.generation = config.generation.wrapping_add(has_changed.into());
+        config.bytes = bytes;
+        has_changed
+    }
+
+    fn state(&self) -> MutexGuard<'_, State<D>> {
+        let _next_in_line = lock(&self.turnstile);
+        lock(&self.state)
+    }
+
+    fn watch(&self, fd: BorrowedFd<'_>, source: u64) -> Result<()> {
+        let flags = EventFlags::IN | EventFlags::ET;
+        epoll::add(&self.epoll, fd, EventData::new_u64(source), flags)
+            .context("watch for a device's work")
+    }
+
+    /// Returns whether the host's side has stirred.
+    fn wait(&self, next: Next) -> io::Result<bool> {
+        let timeout = match next {
+            Next::Now => Some(Duration::ZERO),
+            Next::At(time) => Some(time.saturating_duration_since(Instant::now())),
+            Next::Idle => None,
+        };
+        let timeout = timeout.and_then(|time| Timespec::try_from(time.min(LONGEST_SLEEP)).ok());
+        let mut events = [MaybeUninit::uninit(); 3];
+        match epoll::wait(&self.epoll, &mut events, timeout.as_ref()) {
+            Ok((events, _)) => Ok(events.iter().any(|event| { event.data }.u64() == HOST_SIDE)),
+            Err(Errno::INTR) => Ok(false),
+            Err(error) => Err(error.into()),
+        }
     }
 }
 
-impl State {
-    fn is_running(&self) -> bool {
-        self.registers.status & (RUNNING | VIRTIO_CONFIG_S_NEEDS_RESET) == RUNNING
-    }
-
-    /// Returns whether any buffer was used.
-    fn process(&mut self, memory: &GuestMemoryMmap) -> Result<bool, DriverFault> {
-        let used = |queues: &[Queue]| queues.iter().map(Queue::next_used).collect::<Vec<_>>();
-        let before = used(&self.queues);
-        self.device.process(&mut self.queues, memory)?;
-        Ok(used(&self.queues) != before)
-    }
-
-    fn read(&self, offset: u32) -> u32 {
-        let registers = &self.registers;
-        let queue = self.queues.get(registers.queue as usize);
-        match offset {
-            VIRTIO_MMIO_MAGIC_VALUE => MAGIC,
-            VIRTIO_MMIO_VERSION => VERSION,
-            VIRTIO_MMIO_DEVICE_ID => self.device.id(),
-            VIRTIO_MMIO_DEVICE_FEATURES => {
-                let word = registers.device_features_word as usize;
-                words(FEATURES).get(word).copied().unwrap_or(0)
-            }
-            VIRTIO_MMIO_QUEUE_NUM_MAX => queue.map_or(0, |queue| queue.max_size().into()),
-            VIRTIO_MMIO_QUEUE_READY => queue.is_some_and(Queue::ready).into(),
-            VIRTIO_MMIO_INTERRUPT_STATUS => registers.interrupt_status,
-            VIRTIO_MMIO_STATUS => registers.status,
-            // The length of a shared memory region that does not exist.
-            VIRTIO_MMIO_SHM_LEN_LOW | VIRTIO_MMIO_SHM_LEN_HIGH => u32::MAX,
-            _ => 0,
-        }
-    }
-
-    fn write(&mut self, offset: u32, value: u32) {
-        let registers = &mut self.registers;
-        match offset {
-            VIRTIO_MMIO_DEVICE_FEATURES_SEL => registers.device_features_word = value,
-            VIRTIO_MMIO_DRIVER_FEATURES_SEL => registers.driver_features_word = value,
-            VIRTIO_MMIO_DRIVER_FEATURES => {
-                let word = registers.driver_features_word as usize;
-                if let Some(word) = registers.driver_features.get_mut(word) {
-                    *word = value;
-                }
-            }
-            VIRTIO_MMIO_QUEUE_SEL => registers.queue = value,
-            VIRTIO_MMIO_INTERRUPT_ACK => registers.interrupt_status &= !value,
-            VIRTIO_MMIO_STATUS => self.set_status(value),
-            _ => {
-                if let Some(queue) = self.queues.get_mut(registers.queue as usize) {
-                    write_queue(queue, offset, value);
-                }
+impl<D: Device + ?Sized> State<D> {
+    /// Also returns whether the guest wants an interrupt for the buffers used.
+    fn process(&mut self, memory: &GuestMemoryMmap) -> Result<(Next, bool), DriverFault> {
+        let (queues, host_ready) = (&mut self.registers.queues, self.host_ready);
+        self.host_ready = false;
+        let next = self.device.process(queues, memory, host_ready)?;
+        let mut wants_interrupt = false;
+        for (queue, announced) in queues.iter().zip(&mut self.announced) {
+            if queue.next_used() != *announced {
+                wants_interrupt |= used::wants_interrupt(queue, memory, *announced)?;
+                *announced = queue.next_used();
             }
         }
+        Ok((next, wants_interrupt))
     }
-
-    fn set_status(&mut self, mut status: u32) {
-        if status == 0 {
-            self.device.reset();
-            self.queues.iter_mut().for_each(Queue::reset);
-            self.registers = Registers::default();
-            return;
-        }
-        if self.registers.driver_features != words(FEATURES) {
-            status &= !VIRTIO_CONFIG_S_FEATURES_OK;
-        }
-        // Only a reset clears bits.
-        self.registers.status |= status;
-    }
-}
-
-fn write_queue(queue: &mut Queue, offset: u32, value: u32) {
-    let half = Some(value);
-    match offset {
-        VIRTIO_MMIO_QUEUE_READY => queue.set_ready(value == 1),
-        _ if queue.ready() => {}
-        VIRTIO_MMIO_QUEUE_NUM => queue.set_size(value.try_into().unwrap_or(0)),
-        VIRTIO_MMIO_QUEUE_DESC_LOW => queue.set_desc_table_address(half, None),
-        VIRTIO_MMIO_QUEUE_DESC_HIGH => queue.set_desc_table_address(None, half),
-        VIRTIO_MMIO_QUEUE_AVAIL_LOW => queue.set_avail_ring_address(half, None),
-        VIRTIO_MMIO_QUEUE_AVAIL_HIGH => queue.set_avail_ring_address(None, half),
-        VIRTIO_MMIO_QUEUE_USED_LOW => queue.set_used_ring_address(half, None),
-        VIRTIO_MMIO_QUEUE_USED_HIGH => queue.set_used_ring_address(None, half),
-        _ => {}
-    }
-}
-
-#[expect(clippy::cast_possible_truncation, reason = "it splits the value")]
-fn words(value: u64) -> [u32; 2] {
-    [value as u32, (value >> 32) as u32]
 }

@@ -1,12 +1,20 @@
 //! Virtio 1.2 devices, over the MMIO transport.
 
+#![allow(dead_code, reason = "block and net are to follow")]
+
+mod chain;
+#[cfg(any(test, feature = "fuzzing"))]
+mod driver;
+mod interrupt;
+mod limiter;
 mod mmio;
+mod registers;
+mod used;
 mod vsock;
 
-use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::os::fd::BorrowedFd;
+use std::time::Instant;
 
-use rustix::event::PollFlags;
 use virtio_queue::Queue;
 use vm_memory::GuestMemoryMmap;
 
@@ -14,6 +22,9 @@ pub use mmio::Transport;
 pub use vsock::Vsock;
 
 use crate::x86::layout;
+
+/// The most entries in a queue, and so the most descriptors in a chain.
+const QUEUE_SIZE: u16 = 256;
 
 /// Where the guest finds a device.
 #[derive(Clone, Copy)]
@@ -46,35 +57,71 @@ impl From<virtio_queue::Error> for DriverFault {
     }
 }
 
+impl From<vm_memory::GuestMemoryError> for DriverFault {
+    fn from(_: vm_memory::GuestMemoryError) -> Self {
+        Self
+    }
+}
+
 impl From<std::io::Error> for DriverFault {
     fn from(_: std::io::Error) -> Self {
         Self
     }
 }
 
-/// A device, without its transport. No method may block.
+/// When a device has more to do, even if neither the guest nor the host's side stirs.
+/// Of two, the smaller is the sooner.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Next {
+    Now,
+    At(Instant),
+    Idle,
+}
+
+/// A device, without its transport. Only `process` may block, and only on the host's disk.
 pub trait Device: Send {
     /// The device type, by the specification's numbers.
     fn id(&self) -> u32;
 
     fn queue_count(&self) -> usize;
 
+    /// What it offers beside `VIRTIO_F_VERSION_1`. A device that offers `VIRTIO_RING_F_EVENT_IDX`
+    /// must take its buffers with [`chain::Chain::pop`].
+    fn features(&self) -> u64 {
+        0
+    }
+
     fn config_space(&self) -> Vec<u8>;
 
-    /// Does a bounded amount of the work that is ready, in the queues or on the host's side.
-    /// The transport interrupts the guest if buffers were used, and calls again.
+    fn write_config(&mut self, _offset: usize, _data: &[u8]) {}
+
+    /// The driver is ready, and has accepted these features.
+    fn activate(&mut self, _features: u64) -> Result<(), DriverFault> {
+        Ok(())
+    }
+
+    /// A descriptor that becomes readable when the host has work for the device. It must not
+    /// change, and is watched for edges: the device has to remember what it leaves unread.
+    fn host_side(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    /// Does a bounded amount of the work that is ready. `host_ready` says that the host's side
+    /// has stirred since the last call. The transport tells the guest of the buffers used.
     fn process(
         &mut self,
         queues: &mut [Queue],
         memory: &GuestMemoryMmap,
-    ) -> Result<(), DriverFault>;
-
-    /// The host's descriptors whose readiness would give `process` more to do.
-    fn waits_for(&self) -> Vec<(Arc<OwnedFd>, PollFlags)>;
+        host_ready: bool,
+    ) -> Result<Next, DriverFault>;
 
     /// Forgets all that the driver has set up.
     fn reset(&mut self);
 
     /// The machine has ended: lets go of the host's side, so that its peers see the end too.
-    fn close(&mut self);
+    fn close(&mut self) {}
+}
+
+const fn has_feature(features: u64, bit: u32) -> bool {
+    features & 1 << bit != 0
 }

@@ -6,7 +6,6 @@ use std::num::Wrapping;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags, Shutdown};
 
@@ -108,13 +107,6 @@ impl Connection {
         (header.buf_alloc, header.fwd_cnt) = (WINDOW, self.forwarded.0);
         self.forwarded_as_reported = self.forwarded;
         Some(header)
-    }
-
-    pub fn waits_for(&self, guest_has_buffers: bool) -> Option<(Arc<OwnedFd>, PollFlags)> {
-        let mut flags = PollFlags::empty();
-        flags.set(PollFlags::IN, guest_has_buffers && self.credit() > 0);
-        flags.set(PollFlags::OUT, !self.from_guest.is_empty());
-        (!flags.is_empty()).then(|| (Arc::clone(&self.socket), flags))
     }
 
     fn read_from_host(&mut self, buffer: &mut [u8]) -> Option<Header> {

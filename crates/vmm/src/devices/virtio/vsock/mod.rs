@@ -5,16 +5,15 @@ mod packet;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{Read, Write};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
 
-use rustix::event::PollFlags;
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 use virtio_queue::{Queue, QueueOwnedT, QueueT};
 use vm_memory::GuestMemoryMmap;
 
-use super::{Device, DriverFault};
+use super::{Device, DriverFault, Next};
 use connection::{Closed, Connection};
 use packet::{Header, Ports};
 
@@ -27,19 +26,24 @@ pub struct Vsock {
     listeners: BTreeMap<u32, UnixStream>,
     connections: BTreeMap<Ports, Connection>,
     resets: VecDeque<Header>,
-    guest_has_buffers: bool,
+    sockets: OwnedFd,
     buffer: Vec<u8>,
 }
 
 impl Vsock {
-    pub fn new(listeners: impl Into<BTreeMap<u32, UnixStream>>) -> Self {
-        Self {
-            listeners: listeners.into(),
+    pub fn new(listeners: impl Into<BTreeMap<u32, UnixStream>>) -> std::io::Result<Self> {
+        let (listeners, sockets) = (listeners.into(), epoll::create(CreateFlags::CLOEXEC)?);
+        for socket in listeners.values() {
+            let flags = EventFlags::IN | EventFlags::OUT | EventFlags::ET;
+            epoll::add(&sockets, socket, EventData::new_u64(0), flags)?;
+        }
+        Ok(Self {
+            listeners,
             connections: BTreeMap::new(),
             resets: VecDeque::new(),
-            guest_has_buffers: false,
+            sockets,
             buffer: vec![0; MAX_PACKET_DATA],
-        }
+        })
     }
 
     fn take_packets(
@@ -93,7 +97,6 @@ impl Vsock {
     ) -> Result<(), DriverFault> {
         for _ in 0..queue.size() {
             let chain = queue.iter(memory)?.next();
-            self.guest_has_buffers = chain.is_some();
             let Some(chain) = chain else { break };
             let head = chain.head_index();
             let mut writer = chain.writer(memory)?;
@@ -141,7 +144,8 @@ impl Device for Vsock {
         &mut self,
         queues: &mut [Queue],
         memory: &GuestMemoryMmap,
-    ) -> Result<(), DriverFault> {
+        _host_ready: bool,
+    ) -> Result<Next, DriverFault> {
         let [to_guest, from_guest, _events] = queues else {
             return Err(DriverFault);
         };
@@ -151,13 +155,17 @@ impl Device for Vsock {
                 .inspect_err(|Closed| owe_reset(&mut self.resets, ports))
                 .is_ok()
         });
-        self.give_packets(to_guest, memory)
+        let before = to_guest.next_used();
+        self.give_packets(to_guest, memory)?;
+        Ok(if to_guest.next_used() == before {
+            Next::Idle
+        } else {
+            Next::Now
+        })
     }
 
-    fn waits_for(&self) -> Vec<(Arc<OwnedFd>, PollFlags)> {
-        (self.connections.values())
-            .filter_map(|connection| connection.waits_for(self.guest_has_buffers))
-            .collect()
+    fn host_side(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.sockets.as_fd())
     }
 
     fn reset(&mut self) {

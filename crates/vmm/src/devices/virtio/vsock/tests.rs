@@ -24,7 +24,7 @@ const NEXT: u16 = 1;
 const WRITE: u16 = 2;
 
 struct Driver {
-    transport: Transport,
+    transport: Transport<Vsock>,
     memory: GuestMemoryMmap,
     host: UnixStream,
     offered: [u16; 2],
@@ -52,7 +52,7 @@ impl Driver {
         let memory = crate::x86::memory::allocate(MEMORY).unwrap();
         let (host, device) = UnixStream::pair().unwrap();
         host.set_nonblocking(true).unwrap();
-        let vsock = Vsock::new([(PORT, device)]);
+        let vsock = Vsock::new([(PORT, device)]).unwrap();
         let mut driver = Self {
             transport: Transport::new(Slot::FIRST, vsock, memory.clone(), event().unwrap())
                 .unwrap(),
@@ -114,12 +114,12 @@ impl Driver {
             Descriptor::new(at(size + len / 2), len - len / 2, 0, 0),
         ];
         self.offer(TX, &chain);
-        self.transport.process();
+        self.transport.process(true);
     }
 
     fn receive(&mut self) -> Option<(u16, Vec<u8>)> {
         self.offer(RX, &[Descriptor::new(RX_BUFFER, 4096, WRITE, 0)]);
-        if !self.transport.process() {
+        if self.transport.process(true) == Next::Idle {
             self.offered[RX] -= 1;
             self.put(ring(RX) + 0x1002, &self.offered[RX].to_le_bytes());
             return None;
@@ -216,7 +216,7 @@ fn a_bad_descriptor_stops_the_device_and_ends_its_connections() {
     ] {
         let mut driver = Driver::connected(WINDOW);
         driver.offer(queue, &[descriptor]);
-        driver.transport.process();
+        driver.transport.process(true);
         assert!(driver.needs_reset() && driver.drain().1, "{descriptor:?}");
         driver.set(VIRTIO_MMIO_STATUS, 0);
         assert!(!driver.needs_reset());
@@ -253,7 +253,10 @@ fn the_device_comes_to_rest_after_anything_a_driver_does() {
                     driver.send(header, &vec![0; number() as usize % 9000]);
                 }
             }
-            assert!((0..4).any(|_| !driver.transport.process()), "seed {seed}");
+            assert!(
+                (0..4).any(|_| driver.transport.process(true) == Next::Idle),
+                "seed {seed}"
+            );
         }
     }
 }

@@ -1,0 +1,43 @@
+//! Limits on a device's throughput.
+
+use std::time::Duration;
+
+/// Limits on a device's throughput. Work over a limit waits; none is dropped. By default there
+/// are none.
+///
+/// ```
+/// # use {std::time::Duration, tallyvm::{RateLimit, TokenBucket}};
+/// let mut limit = RateLimit::default();
+/// limit.bytes = Some(TokenBucket::new(10 << 20, Duration::from_secs(1)));
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RateLimit {
+    /// A token is a byte.
+    pub bytes: Option<TokenBucket>,
+    /// A token is a request or a packet.
+    pub operations: Option<TokenBucket>,
+}
+
+/// A bucket that starts full and refills steadily. With a zero size or time it limits nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TokenBucket {
+    /// The tokens that it holds. A larger request waits for a full bucket, and leaves a debt.
+    pub size: u64,
+    /// How long it takes to fill from empty.
+    pub refill_time: Duration,
+    /// Extra tokens, which are spent first and never come back.
+    pub one_time_burst: u64,
+}
+
+impl TokenBucket {
+    /// Allows `size` tokens every `refill_time`, with no extra burst.
+    pub fn new(size: u64, refill_time: Duration) -> Self {
+        Self {
+            size,
+            refill_time,
+            one_time_burst: 0,
+        }
+    }
+}
