@@ -1,11 +1,16 @@
 //! The description of a machine, checked once.
 
+mod devices;
+mod drive;
+mod interface;
 mod rate_limit;
 
 use std::path::PathBuf;
 
 use rustix::thread::CpuSet;
 
+pub use drive::{Cache, Drive};
+pub use interface::{Interface, MacAddress};
 pub use rate_limit::{RateLimit, TokenBucket};
 
 use crate::error::{Error, Result};
@@ -36,6 +41,8 @@ pub struct ConfigBuilder {
     memory_mib: u64,
     pmu: pmu::Request,
     pin: Vec<usize>,
+    drives: Vec<Drive>,
+    interfaces: Vec<Interface>,
     program: Option<Program>,
 }
 
@@ -51,6 +58,9 @@ pub struct Config {
     pub(crate) memory: u64,
     pub(crate) pmu: pmu::Request,
     pub(crate) pin: Vec<usize>,
+    /// The root comes first.
+    pub(crate) drives: Vec<Drive>,
+    pub(crate) interfaces: Vec<Interface>,
     pub(crate) job: Option<Job>,
 }
 
@@ -117,20 +127,28 @@ impl ConfigBuilder {
         self
     }
 
+    /// Adds a disk. Linux names them `/dev/vda` and onward: the root, then the rest in this order.
+    pub fn drive(mut self, drive: Drive) -> Self {
+        let place = if drive.root { 0 } else { self.drives.len() };
+        self.drives.insert(place, drive);
+        self
+    }
+
+    /// Adds a network interface. Linux names them `eth0` and onward, in this order.
+    pub fn interface(mut self, interface: Interface) -> Self {
+        self.interfaces.push(interface);
+        self
+    }
+
     /// Boots into the agent, ready for [`Vm::run_program`](crate::Vm::run_program).
     pub fn program(mut self, program: Program) -> Self {
         self.program = Some(program);
         self
     }
 
-    /// Checks the settings and the files that they name. This needs no KVM.
-    pub fn build(self) -> Result<Config> {
-        let Ok(cpus @ 1..=MAX_CPUS) = u8::try_from(self.cpus) else {
-            return invalid(format!(
-                "a guest has 1 to {MAX_CPUS} vCPUs, not {}",
-                self.cpus
-            ));
-        };
+    /// Checks what [`build`](Self::build) can without opening a file.
+    pub fn check(&self) -> Result<()> {
+        let cpus = self.cpu_count()?;
         if self.has_smt && cpus > 1 && cpus % 2 == 1 {
             return invalid(format!(
                 "with SMT a guest has one vCPU or an even number, not {cpus}"
@@ -148,12 +166,29 @@ impl ConfigBuilder {
                 CpuSet::MAX_CPU
             ));
         }
-        self.pmu.check().map_err(pmu::Error::from)?;
+        devices::check_count(self.device_count())?;
+        devices::check_drives(&self.drives)?;
+        devices::check_interfaces(&self.interfaces)?;
+        Ok(self.pmu.check().map_err(pmu::Error::from)?)
+    }
+
+    /// Checks the settings and the files that they name. This needs no KVM.
+    pub fn build(self) -> Result<Config> {
+        self.check()?;
+        self.drives.iter().try_for_each(Drive::check)?;
+        let (cpus, device_count) = (self.cpu_count()?, self.device_count());
         let kernel = Kernel::inspect(self.kernel)?;
         let job = self.program.map(Job::prepare).transpose()?;
-        let arguments = Vec::from_iter(job.iter().map(|_| program::KERNEL_ARGUMENTS.into()));
+        let root = self.drives.first().filter(|drive| drive.root);
+        // The agent mounts the root disk itself.
+        let arguments = match job {
+            Some(_) => Some(program::KERNEL_ARGUMENTS.into()),
+            None => root.map(Drive::root_arguments),
+        };
         let config = Config {
-            cmdline: self.cmdline.build(&kernel, &arguments, job.iter().len())?,
+            cmdline: self
+                .cmdline
+                .build(&kernel, arguments.as_slice(), device_count)?,
             kernel,
             initrd: (self.initrd)
                 .map(|path| Input::check(path, "read the initrd"))
@@ -164,10 +199,26 @@ impl ConfigBuilder {
             memory: self.memory_mib * MIB,
             pmu: self.pmu,
             pin: self.pin,
+            drives: self.drives,
+            interfaces: self.interfaces,
             job,
         };
         config.check_memory()?;
         Ok(config)
+    }
+
+    fn cpu_count(&self) -> Result<u8> {
+        match u8::try_from(self.cpus) {
+            Ok(count @ 1..=MAX_CPUS) => Ok(count),
+            _ => invalid(format!(
+                "a guest has 1 to {MAX_CPUS} vCPUs, not {}",
+                self.cpus
+            )),
+        }
+    }
+
+    fn device_count(&self) -> usize {
+        self.drives.len() + self.interfaces.len() + usize::from(self.program.is_some())
     }
 }
 
@@ -184,6 +235,8 @@ impl Config {
             memory_mib: 256,
             pmu: pmu::Request::new(pmu::Mode::Off),
             pin: Vec::new(),
+            drives: Vec::new(),
+            interfaces: Vec::new(),
             program: None,
         }
     }

@@ -46,6 +46,14 @@ pub enum Error {
     #[error("cannot open /dev/kvm: {0}; {remedy}", remedy = kvm_remedy(.0))]
     Kvm(io::Error),
 
+    /// A network interface cannot have its tap.
+    #[error(
+        "cannot attach to the tap {name}: {cause}; {}",
+        tap_remedy(name, cause)
+    )]
+    #[non_exhaustive]
+    Tap { name: String, cause: io::Error },
+
     /// The host cannot give the PMU that was asked for, or setting it up failed.
     #[error(transparent)]
     Pmu(#[from] pmu::Error),
@@ -85,6 +93,14 @@ fn kvm_remedy(cause: &io::Error) -> &'static str {
     } else {
         "enable virtualization in the firmware and load kvm_intel or kvm_amd; \
          a container needs `--device /dev/kvm`, and a VM needs nested virtualization"
+    }
+}
+
+fn tap_remedy(name: &str, cause: &io::Error) -> String {
+    match cause.raw_os_error() {
+        Some(libc::EBUSY) => "stop the VM that has it, or choose another".into(),
+        Some(libc::EINVAL) => "name a tap with one queue, not another kind of interface".into(),
+        _ => format!("make it yours with `sudo ip tuntap add {name} mode tap user $USER`"),
     }
 }
 

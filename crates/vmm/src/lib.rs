@@ -29,6 +29,9 @@ mod control;
 mod devices;
 mod elf;
 mod error;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
 mod host;
 mod input;
 mod lifecycle;
@@ -39,7 +42,10 @@ mod vcpu;
 mod vm;
 mod x86;
 
-pub use config::{Config, ConfigBuilder, RateLimit, TokenBucket};
+pub use config::{
+    Cache, Config, ConfigBuilder, Drive, Interface, MacAddress, RateLimit, TokenBucket,
+};
+pub use devices::virtio::{DriveStatistics, InterfaceStatistics, Traffic};
 pub use error::{Error, Result};
 pub use host::{guest_counters, nmi_verdict, probe};
 pub use lifecycle::Exit;

@@ -1,5 +1,7 @@
 //! Makes a machine from its configuration, and controls it.
 
+mod devices;
+
 use std::fmt;
 use std::io::{self, Write};
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -18,6 +20,7 @@ use crate::lifecycle::{Exit, Threads, lock};
 use crate::program::{Finished, Session};
 use crate::sandbox::{self, Role};
 use crate::{Config, host, placement, pmu, vcpu, x86};
+use devices::Devices;
 
 /// Connects a machine to its surroundings and starts it. [`Vm::builder`] makes one.
 #[must_use]
@@ -39,6 +42,7 @@ pub struct Vm {
     pub(crate) threads: Threads,
     vcpus: Vec<Vcpu>,
     bus: Arc<Bus>,
+    devices: Devices,
     session: Mutex<Option<Session>>,
     plan: pmu::Plan,
     vm: VmFd,
@@ -124,6 +128,7 @@ impl VmBuilder<'_> {
         if let Some(input) = self.console_input {
             bus.legacy.console.feed_from(input, &mut threads)?;
         }
+        let devices = Devices::attach(config, &vm, &mut bus, &mut threads)?;
         let mut session = None;
         if let Some(job) = &config.job {
             let (ours, devices) = UnixStream::pair().context("create a socket pair")?;
@@ -154,6 +159,7 @@ impl VmBuilder<'_> {
             threads,
             vcpus: started,
             bus,
+            devices,
             session: Mutex::new(session),
             plan,
             vm,

@@ -88,13 +88,7 @@ const VCPU: &[Rule] = &[
     Any(sendto),
 ];
 
-const BLOCK: &[Rule] = &[
-    Any(pread64),
-    Any(preadv),
-    Any(pwrite64),
-    Any(pwritev),
-    Any(fdatasync),
-];
+const BLOCK: &[Rule] = &[Any(preadv), Any(pwritev), Any(fdatasync)];
 
 const NET: &[Rule] = &[Any(readv)];
 

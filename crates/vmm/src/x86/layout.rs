@@ -45,3 +45,5 @@ pub const SLEEP_TYPE_OFF: u8 = 5;
 pub const KEYBOARD_IRQ: u32 = 1;
 pub const SERIAL_IRQ: u32 = 4;
 pub const FIRST_VIRTIO_IRQ: u32 = 5;
+/// Each has its own of the I/O APIC's 24 interrupts.
+pub const MAX_VIRTIO_DEVICES: usize = 24 - FIRST_VIRTIO_IRQ as usize;

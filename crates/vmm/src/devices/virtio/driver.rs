@@ -1,6 +1,7 @@
 //! Plays the guest's driver, through the transport's registers, for tests and fuzzers.
 
 #![allow(clippy::cast_possible_truncation, clippy::unwrap_used)]
+#![cfg_attr(not(test), allow(dead_code, reason = "fuzzers use only a part"))]
 
 use virtio_bindings::virtio_config::{VIRTIO_CONFIG_S_NEEDS_RESET, VIRTIO_F_VERSION_1};
 use virtio_bindings::virtio_mmio::*;
@@ -146,10 +147,13 @@ impl<D: Device> Driver<D> {
         turns.find(|&next| next != Next::Now).unwrap()
     }
 
+    pub fn used_index(&self, queue: usize) -> u16 {
+        (self.memory.read_obj(GuestAddress(ring(queue) + USED + 2))).unwrap()
+    }
+
     /// The head and the length of each chain that has come back since the last call.
     pub fn used(&mut self, queue: usize) -> Vec<(u16, u32)> {
-        let used = ring(queue) + USED;
-        let end: u16 = self.memory.read_obj(GuestAddress(used + 2)).unwrap();
+        let (used, end) = (ring(queue) + USED, self.used_index(queue));
         let start = std::mem::replace(&mut self.queues[queue].collected, end);
         let entry = |index: u16| {
             let address = used + 4 + 8 * u64::from(start.wrapping_add(index) % QUEUE_SIZE);
@@ -210,6 +214,16 @@ impl Script<'_> {
         let bits = form as u32 % 64;
         let number = self.bits(bits) & ((1 << bits) - 1);
         if form >= 224 { !number } else { number }
+    }
+
+    /// Cuts a buffer into at most four, of which some may be empty, for [`Driver::offer`].
+    pub fn cut(&mut self, address: u64, length: usize, is_writable: bool) -> Vec<(u64, u32, bool)> {
+        let length = length as u64;
+        let mut ends = Vec::from_iter((0..self.below(4)).map(|_| self.below(length + 1)));
+        ends.extend([0, length]);
+        ends.sort_unstable();
+        let part = |ends: &[u64]| (address + ends[0], (ends[1] - ends[0]) as u32, is_writable);
+        ends.windows(2).map(part).collect()
     }
 
     fn bits(&mut self, count: u32) -> u64 {

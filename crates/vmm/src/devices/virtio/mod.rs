@@ -1,13 +1,13 @@
 //! Virtio 1.2 devices, over the MMIO transport.
 
-#![allow(dead_code, reason = "block and net are to follow")]
-
+pub mod block;
 mod chain;
 #[cfg(any(test, feature = "fuzzing"))]
 mod driver;
 mod interrupt;
 mod limiter;
 mod mmio;
+pub mod net;
 mod registers;
 mod used;
 mod vsock;
@@ -18,7 +18,9 @@ use std::time::Instant;
 use virtio_queue::Queue;
 use vm_memory::GuestMemoryMmap;
 
+pub use block::{Block, Disk, DriveStatistics};
 pub use mmio::Transport;
+pub use net::{InterfaceStatistics, Net, Tap, Traffic};
 pub use vsock::Vsock;
 
 use crate::x86::layout;
@@ -122,6 +124,14 @@ pub trait Device: Send {
     fn close(&mut self) {}
 }
 
+/// `text`, cut or filled up with zeros.
+fn padded<const N: usize>(text: &str) -> [u8; N] {
+    std::array::from_fn(|index| text.as_bytes().get(index).copied().unwrap_or(0))
+}
+
 const fn has_feature(features: u64, bit: u32) -> bool {
     features & 1 << bit != 0
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,55 @@
+//! The checks that concern a machine's devices together.
+
+use std::collections::BTreeSet;
+use std::fmt::Display;
+
+use super::{Drive, Interface, invalid};
+use crate::error::Result;
+use crate::x86::layout::MAX_VIRTIO_DEVICES;
+
+pub fn check_count(count: usize) -> Result<()> {
+    if count > MAX_VIRTIO_DEVICES {
+        return invalid(format!(
+            "a machine has room for {MAX_VIRTIO_DEVICES} virtio devices, not {count}; remove some"
+        ));
+    }
+    Ok(())
+}
+
+/// Roots come first in `drives`.
+pub fn check_drives(drives: &[Drive]) -> Result<()> {
+    if let [first, second @ Drive { root: true, .. }, ..] = drives {
+        return invalid(format!(
+            "the drives {:?} and {:?} are both the root; choose one",
+            first.id, second.id
+        ));
+    }
+    distinct("drives", "ID", drives.iter().map(|drive| &drive.id))
+}
+
+pub fn check_interfaces(interfaces: &[Interface]) -> Result<()> {
+    let all = || interfaces.iter();
+    distinct("interfaces", "ID", all().map(|interface| &interface.id))?;
+    distinct("interfaces", "tap", all().map(|interface| &interface.tap))?;
+    distinct(
+        "interfaces",
+        "MAC address",
+        all().filter_map(|interface| interface.mac),
+    )?;
+    all().try_for_each(Interface::check)
+}
+
+fn distinct<T: Copy + Ord + Display>(
+    owners: &str,
+    property: &str,
+    mut values: impl Iterator<Item = T>,
+) -> Result<()> {
+    let mut seen = BTreeSet::new();
+    match values.find(|&value| !seen.insert(value)) {
+        Some(value) => invalid(format!(
+            "two {owners} have the {property} {:?}; give each its own",
+            value.to_string()
+        )),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,257 @@
+//! The block device (virtio 1.2, section 5.2). It serves one request at a time, in order, straight
+//! between the guest's memory and the host's file.
+
+mod disk;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod exercise;
+
+use std::time::Instant;
+
+use virtio_bindings::virtio_blk::*;
+use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
+use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
+use virtio_queue::{Queue, QueueOwnedT, QueueT};
+use vm_memory::GuestMemoryMmap;
+
+pub use disk::Disk;
+
+use super::chain::{Chain, Span};
+use super::limiter::Limiter;
+use super::{Device, DriverFault, Next, QUEUE_SIZE, has_feature, padded};
+use crate::{Cache, Drive, RateLimit};
+
+/// A request's header and status take a descriptor each.
+const MAX_SEGMENTS: u32 = QUEUE_SIZE as u32 - 2;
+const MAX_SEGMENT_SIZE: u32 = 256 << 10;
+/// What those allow. It bounds how long one request can hold up a pause.
+const MAX_REQUEST_SIZE: u64 = MAX_SEGMENTS as u64 * MAX_SEGMENT_SIZE as u64;
+/// After this much, the guest hears of what is done before more is begun.
+const BYTES_PER_TURN: u64 = 1 << 20;
+
+/// Totals of what a drive has done.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DriveStatistics {
+    /// Reads that succeeded.
+    pub reads: u64,
+    /// Their bytes.
+    pub read_bytes: u64,
+    /// Writes that succeeded.
+    pub writes: u64,
+    /// Their bytes.
+    pub written_bytes: u64,
+    /// Flushes that succeeded.
+    pub flushes: u64,
+    /// Requests that failed by the guest's fault, such as those past the disk's end.
+    pub invalid_requests: u64,
+    /// Requests that failed on the host, as when its disk is full.
+    pub host_errors: u64,
+    /// Times that a request had to wait for the rate limit.
+    pub throttled: u64,
+    /// Times that the file was replaced.
+    pub updates: u64,
+}
+
+pub struct Block {
+    chain: Chain,
+    server: Server,
+}
+
+/// All but the room for a request's buffers, which stays borrowed while it is served.
+struct Server {
+    disk: Disk,
+    serial: [u8; VIRTIO_BLK_ID_BYTES as usize],
+    is_read_only: bool,
+    offers_flush: bool,
+    /// A driver that has declined to flush counts on each write being stable.
+    writes_through: bool,
+    limiter: Limiter,
+    statistics: DriveStatistics,
+}
+
+/// Why a request was not carried out.
+enum Refusal {
+    Unsupported,
+    Invalid,
+    Host,
+    Throttled(Instant),
+}
+
+impl Block {
+    pub fn new(drive: &Drive, disk: Disk) -> Self {
+        Self {
+            chain: Chain::default(),
+            server: Server {
+                disk,
+                serial: padded(&drive.id),
+                is_read_only: drive.read_only,
+                offers_flush: drive.cache == Cache::Writeback,
+                writes_through: false,
+                limiter: Limiter::new(drive.limit),
+                statistics: DriveStatistics::default(),
+            },
+        }
+    }
+
+    pub fn is_read_only(&self) -> bool {
+        self.server.is_read_only
+    }
+
+    pub fn statistics(&self) -> DriveStatistics {
+        self.server.statistics
+    }
+
+    pub fn replace_disk(&mut self, disk: Disk) {
+        self.server.disk = disk;
+        self.server.statistics.updates += 1;
+    }
+
+    pub fn update_limit(&mut self, limit: RateLimit) {
+        self.server.limiter.update(limit);
+    }
+}
+
+impl Server {
+    /// Returns how many bytes it gave the guest.
+    fn serve<'a>(
+        &mut self,
+        mut from_guest: Span<'a>,
+        mut to_guest: Span<'a>,
+    ) -> Result<usize, Refusal> {
+        let mut header = [0; 16];
+        from_guest.read(&mut header).or(Err(Refusal::Invalid))?;
+        let [a, b, c, d, _, _, _, _, sector @ ..] = header;
+        let (kind, sector) = (u32::from_le_bytes([a, b, c, d]), u64::from_le_bytes(sector));
+        let (taken, given) = (from_guest.len(), to_guest.len());
+        match kind {
+            VIRTIO_BLK_T_IN if taken == 0 => {
+                let offset = self.admit_transfer(sector, given as u64)?;
+                self.disk.read(to_guest, offset).or(Err(Refusal::Host))?;
+                self.statistics.reads += 1;
+                self.statistics.read_bytes += given as u64;
+                Ok(given)
+            }
+            VIRTIO_BLK_T_OUT if given == 0 && !self.is_read_only => {
+                let offset = self.admit_transfer(sector, taken as u64)?;
+                self.disk.write(from_guest, offset).or(Err(Refusal::Host))?;
+                if self.writes_through {
+                    self.disk.flush().or(Err(Refusal::Host))?;
+                }
+                self.statistics.writes += 1;
+                self.statistics.written_bytes += taken as u64;
+                Ok(0)
+            }
+            VIRTIO_BLK_T_IN | VIRTIO_BLK_T_OUT => Err(Refusal::Invalid),
+            VIRTIO_BLK_T_FLUSH => {
+                self.limiter.admit(0).map_err(Refusal::Throttled)?;
+                self.disk.flush().or(Err(Refusal::Host))?;
+                self.statistics.flushes += 1;
+                Ok(0)
+            }
+            VIRTIO_BLK_T_GET_ID => {
+                to_guest.write(&self.serial).or(Err(Refusal::Invalid))?;
+                Ok(self.serial.len())
+            }
+            _ => Err(Refusal::Unsupported),
+        }
+    }
+
+    /// Returns its offset in the file.
+    fn admit_transfer(&mut self, sector: u64, length: u64) -> Result<i64, Refusal> {
+        let offset = (self.disk.locate(sector, length)).filter(|_| length <= MAX_REQUEST_SIZE);
+        let offset = offset.ok_or(Refusal::Invalid)?;
+        self.limiter.admit(length).map_err(Refusal::Throttled)?;
+        Ok(offset)
+    }
+
+    /// Grows with the time spent on the host's disk, where a sync or a failure is a whole turn.
+    fn effort(&self) -> u64 {
+        let done = &self.statistics;
+        let syncs = done.flushes + if self.writes_through { done.writes } else { 0 };
+        let slow = (syncs + done.host_errors).wrapping_mul(BYTES_PER_TURN);
+        (done.read_bytes + done.written_bytes).wrapping_add(slow)
+    }
+}
+
+impl Device for Block {
+    fn id(&self) -> u32 {
+        VIRTIO_ID_BLOCK
+    }
+
+    fn queue_count(&self) -> usize {
+        1
+    }
+
+    fn features(&self) -> u64 {
+        1 << VIRTIO_RING_F_EVENT_IDX
+            | 1 << VIRTIO_BLK_F_SIZE_MAX
+            | 1 << VIRTIO_BLK_F_SEG_MAX
+            | u64::from(self.server.is_read_only) << VIRTIO_BLK_F_RO
+            | u64::from(self.server.offers_flush) << VIRTIO_BLK_F_FLUSH
+    }
+
+    fn config_space(&self) -> Vec<u8> {
+        let limits = [MAX_SEGMENT_SIZE, MAX_SEGMENTS].map(u32::to_le_bytes);
+        [
+            &self.server.disk.sectors.to_le_bytes(),
+            limits.as_flattened(),
+        ]
+        .concat()
+    }
+
+    fn activate(&mut self, features: u64) -> Result<(), DriverFault> {
+        self.server.writes_through =
+            self.server.offers_flush && !has_feature(features, VIRTIO_BLK_F_FLUSH);
+        Ok(())
+    }
+
+    fn process(
+        &mut self,
+        queues: &mut [Queue],
+        memory: &GuestMemoryMmap,
+        _host_ready: bool,
+    ) -> Result<Next, DriverFault> {
+        let ([queue], server) = (queues, &mut self.server) else {
+            return Err(DriverFault);
+        };
+        let effort_before = server.effort();
+        for _ in 0..QUEUE_SIZE {
+            let Some(mut request) = self.chain.pop(queue, memory)? else {
+                return Ok(Next::Idle);
+            };
+            let status_byte = request.writable.take_last()?;
+            let (status, given) = match server.serve(request.readable, request.writable) {
+                Ok(given) => (VIRTIO_BLK_S_OK, given),
+                Err(Refusal::Unsupported) => {
+                    server.statistics.invalid_requests += 1;
+                    (VIRTIO_BLK_S_UNSUPP, 0)
+                }
+                Err(Refusal::Invalid) => {
+                    server.statistics.invalid_requests += 1;
+                    (VIRTIO_BLK_S_IOERR, 0)
+                }
+                Err(Refusal::Host) => {
+                    server.statistics.host_errors += 1;
+                    (VIRTIO_BLK_S_IOERR, 0)
+                }
+                Err(Refusal::Throttled(until)) => {
+                    server.statistics.throttled += 1;
+                    queue.go_to_previous_position();
+                    return Ok(Next::At(until));
+                }
+            };
+            status_byte.copy_from(&status.to_le_bytes());
+            let written = u32::try_from(given + 1).or(Err(DriverFault))?;
+            queue.add_used(memory, request.head, written)?;
+            if server.effort().wrapping_sub(effort_before) >= BYTES_PER_TURN {
+                break;
+            }
+        }
+        Ok(Next::Now)
+    }
+
+    fn reset(&mut self) {}
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,4 @@
+//! What the fuzz targets call. Each takes any bytes, and panics if something that must hold fails.
+
+pub use crate::devices::virtio::block::exercise::exercise as block;
+pub use crate::devices::virtio::net::exercise::exercise as net;

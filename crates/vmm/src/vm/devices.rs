@@ -1,0 +1,100 @@
+//! A running machine's disks and network interfaces.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use kvm_ioctls::VmFd;
+
+use crate::devices::Bus;
+use crate::devices::virtio::{Block, Disk, Net, Tap, Transport};
+use crate::error::{Error, Result};
+use crate::lifecycle::Threads;
+use crate::sandbox::Role;
+use crate::{Config, DriveStatistics, InterfaceStatistics, RateLimit, Vm};
+
+/// By their IDs.
+pub struct Devices {
+    drives: BTreeMap<String, Arc<Transport<Block>>>,
+    interfaces: BTreeMap<String, Arc<Transport<Net>>>,
+}
+
+impl Devices {
+    /// Linux names disks and interfaces in the order of their slots.
+    pub fn attach(
+        config: &Config,
+        vm: &VmFd,
+        bus: &mut Bus,
+        threads: &mut Threads,
+    ) -> Result<Self> {
+        let (mut drives, mut interfaces) = (BTreeMap::new(), BTreeMap::new());
+        for (index, drive) in config.drives.iter().enumerate() {
+            let block = Block::new(drive, Disk::open(&drive.path, drive.read_only)?);
+            let block =
+                bus.add_virtio(vm, &format!("block{index}"), Role::Block, block, threads)?;
+            drives.insert(drive.id.clone(), block);
+        }
+        for (index, interface) in config.interfaces.iter().enumerate() {
+            let net = Net::new(interface, Tap::open(&interface.tap)?);
+            let net = bus.add_virtio(vm, &format!("net{index}"), Role::Net, net, threads)?;
+            interfaces.insert(interface.id.clone(), net);
+        }
+        Ok(Self { drives, interfaces })
+    }
+
+    fn drive(&self, id: &str) -> Result<&Transport<Block>> {
+        find(&self.drives, "drive", id)
+    }
+
+    fn interface(&self, id: &str) -> Result<&Transport<Net>> {
+        find(&self.interfaces, "network interface", id)
+    }
+}
+
+fn find<'a, T>(devices: &'a BTreeMap<String, Arc<T>>, kind: &str, id: &str) -> Result<&'a T> {
+    devices.get(id).map(Arc::as_ref).ok_or_else(|| {
+        let ids = Vec::from_iter(devices.keys());
+        Error::Config(format!("this VM has no {kind} {id:?}; it has {ids:?}"))
+    })
+}
+
+/// Each of these waits for what its device is doing, which for a drive may be the host's disk.
+impl Vm {
+    /// Has a drive use the file at `path`, and tells the guest its size. Give the same path again
+    /// after resizing a file; before changing to another, have the guest unmount the disk.
+    /// If the file cannot be opened, the drive keeps the old one.
+    pub fn update_drive_path(&self, id: &str, path: impl AsRef<Path>) -> Result<()> {
+        let drive = self.devices.drive(id)?;
+        let disk = Disk::open(path.as_ref(), drive.inspect(Block::is_read_only))?;
+        drive.update(|block| block.replace_disk(disk));
+        Ok(())
+    }
+
+    /// Gives a drive each bucket that `limit` has, full. A bucket that is `None` stays as it is,
+    /// and one with a zero size or time is lifted.
+    pub fn update_drive_limit(&self, id: &str, limit: RateLimit) -> Result<()> {
+        (self.devices.drive(id)?).update(|block| block.update_limit(limit));
+        Ok(())
+    }
+
+    /// Changes an interface's limits, by the rules of [`update_drive_limit`](Self::update_drive_limit).
+    pub fn update_interface_limits(
+        &self,
+        id: &str,
+        receive: RateLimit,
+        transmit: RateLimit,
+    ) -> Result<()> {
+        (self.devices.interface(id)?).update(|net| net.update_limits(receive, transmit));
+        Ok(())
+    }
+
+    /// What a drive has done so far. It stays readable after the machine has ended.
+    pub fn drive_statistics(&self, id: &str) -> Result<DriveStatistics> {
+        Ok(self.devices.drive(id)?.inspect(Block::statistics))
+    }
+
+    /// What an interface has carried so far. It stays readable after the machine has ended.
+    pub fn interface_statistics(&self, id: &str) -> Result<InterfaceStatistics> {
+        Ok(self.devices.interface(id)?.inspect(Net::statistics))
+    }
+}
