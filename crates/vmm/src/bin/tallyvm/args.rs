@@ -11,6 +11,9 @@ use tallyvm::pmu::{Event, Filter, Mode, MsrGroups, Policy, Request, Subset};
 /// A microVM monitor whose guests get the hardware performance counters.
 #[derive(Parser)]
 #[command(name = "tallyvm", version)]
+#[command(
+    after_help = "Firecracker's flags work in place of a command: see `tallyvm --no-api --help`."
+)]
 pub enum Command {
     /// Boot a guest, and run a program in it or connect to its console
     Run(Box<Run>),

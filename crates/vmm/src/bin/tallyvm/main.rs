@@ -2,6 +2,7 @@
 
 mod args;
 mod doctor;
+mod firecracker;
 mod run;
 mod sandbox;
 mod statistics;
@@ -25,6 +26,11 @@ const NOT_FOUND: u8 = 127;
 
 fn main() -> ExitCode {
     sandbox::report_violations();
+    if firecracker::is_meant() {
+        return panic::catch_unwind(firecracker::main)
+            .unwrap_or(FAILED)
+            .into();
+    }
     let command = match Command::try_parse() {
         Ok(command) => command,
         Err(usage) => {

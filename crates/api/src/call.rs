@@ -1,0 +1,162 @@
+//! What a request asks for.
+
+use serde::de::DeserializeOwned;
+
+use crate::Method::{Delete, Get, Patch, Put};
+use crate::model::*;
+use crate::{At, Fault, Lack, Request, Setting, json};
+
+/// A request, parsed. The variants say when it is allowed.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Call {
+    /// At any time.
+    Get(Query),
+    /// Only before boot.
+    Set(Setting),
+    /// Only before boot: `InstanceStart`.
+    Start,
+    /// Only after boot.
+    Update(Update),
+}
+
+/// What can be read at any time.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(missing_docs, reason = "each is named for its route")]
+pub enum Query {
+    Balloon,
+    Config,
+    Instance,
+    Machine,
+    Pmu,
+    Version,
+}
+
+/// What needs a machine that has booted.
+#[derive(Clone, Debug, PartialEq)]
+#[allow(missing_docs, reason = "each is named for its route or action")]
+pub enum Update {
+    BalloonInterval(BalloonInterval),
+    BalloonSize(BalloonSize),
+    Drive(PartialDrive),
+    FlushMetrics,
+    GetBalloonStatistics,
+    Interface(PartialInterface),
+    Pause,
+    Resume,
+    SendCtrlAltDel,
+}
+
+impl Call {
+    /// Routes `request` and parses its body.
+    pub fn parse(request: &Request) -> Result<Self, Fault> {
+        let (method, body) = (request.method, &*request.body);
+        let steps = Vec::from_iter(request.steps());
+        if let Some(lack) = lacking(&steps) {
+            return Err(lack.into());
+        }
+        if matches!(method, Get | Delete) && !body.is_empty() {
+            return Err(Fault::new(format_args!("a {method} request has no body")));
+        }
+        Ok(match (method, &steps[..]) {
+            (Get, []) => Self::Get(Query::Instance),
+            (Get, ["balloon"]) => Self::Get(Query::Balloon),
+            (Get, ["balloon", "statistics"]) => Self::Update(Update::GetBalloonStatistics),
+            (Get, ["machine-config"]) => Self::Get(Query::Machine),
+            (Get, ["pmu"]) => Self::Get(Query::Pmu),
+            (Get, ["version"]) => Self::Get(Query::Version),
+            (Get, ["vm", "config"]) => Self::Get(Query::Config),
+
+            (Put, ["actions"]) => match parse::<Action>(body)?.action_type {
+                ActionType::FlushMetrics => Self::Update(Update::FlushMetrics),
+                ActionType::InstanceStart => Self::Start,
+                ActionType::SendCtrlAltDel => Self::Update(Update::SendCtrlAltDel),
+            },
+            (Put, ["balloon"]) => Self::Set(Setting::Balloon(parse(body)?)),
+            (Put, ["boot-source"]) => Self::Set(Setting::BootSource(parse(body)?)),
+            (Put, ["drives", id]) => {
+                let drive: Drive = parse(body)?;
+                check_id(id, &drive.drive_id).at("drive_id")?;
+                Self::Set(Setting::Drive(drive))
+            }
+            (Put, ["entropy"]) => Self::Set(Setting::Entropy(parse(body)?)),
+            (Put, ["logger"]) => Self::Set(Setting::Logger(parse(body)?)),
+            (Put, ["machine-config"]) => Self::Set(Setting::Machine(parse(body)?)),
+            (Put, ["metrics"]) => Self::Set(Setting::Metrics(parse(body)?)),
+            (Put, ["network-interfaces", id]) => {
+                let interface: Interface = parse(body)?;
+                check_id(id, &interface.iface_id).at("iface_id")?;
+                Self::Set(Setting::Interface(interface))
+            }
+            (Put, ["pmu"]) => Self::Set(Setting::Pmu(parse(body)?)),
+            (Put, ["serial"]) => Self::Set(Setting::Serial(parse(body)?)),
+            (Put, ["vsock"]) => Self::Set(Setting::Vsock(parse(body)?)),
+
+            (Patch, ["balloon"]) => Self::Update(Update::BalloonSize(parse(body)?)),
+            (Patch, ["balloon", "statistics"]) => {
+                Self::Update(Update::BalloonInterval(parse(body)?))
+            }
+            (Patch, ["drives", id]) => {
+                let drive: PartialDrive = parse(body)?;
+                check_id(id, &drive.drive_id).at("drive_id")?;
+                if drive.path_on_host.is_none() && drive.rate_limiter.is_none() {
+                    return Err(Fault::new("give path_on_host, rate_limiter or both"));
+                }
+                Self::Update(Update::Drive(drive))
+            }
+            (Patch, ["machine-config"]) => match parse(body)? {
+                change if change == PartialMachine::default() => {
+                    return Err(Fault::new("give at least one key to change"));
+                }
+                change => Self::Set(Setting::PartialMachine(change)),
+            },
+            (Patch, ["network-interfaces", id]) => {
+                let interface: PartialInterface = parse(body)?;
+                check_id(id, &interface.iface_id).at("iface_id")?;
+                Self::Update(Update::Interface(interface))
+            }
+            (Patch, ["vm"]) => Self::Update(match parse::<StateChange>(body)?.state {
+                State::Paused => Update::Pause,
+                State::Resumed => Update::Resume,
+            }),
+
+            (Delete, ["drives" | "network-interfaces", _]) => return Err(Lack::Hotplug.into()),
+            _ => {
+                let path = &request.path;
+                return Err(Fault::new(format_args!(
+                    "there is no route {method} {path}"
+                )));
+            }
+        })
+    }
+}
+
+fn lacking(steps: &[&str]) -> Option<Lack> {
+    Some(match steps {
+        ["balloon", "hinting", ..] => Lack::FreePageHinting,
+        ["cpu-config", ..] => Lack::CpuTemplates,
+        ["hotplug", "memory", ..] => Lack::MemoryHotplug,
+        ["mmds", ..] => Lack::Mmds,
+        ["pmem", ..] => Lack::Pmem,
+        ["snapshot", ..] => Lack::Snapshots,
+        _ => return None,
+    })
+}
+
+fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Fault> {
+    if body.is_empty() {
+        return Err(Fault::new("this request needs a JSON body"));
+    }
+    json::parse(&json::decode(body)?)
+}
+
+fn check_id(in_path: &str, in_body: &str) -> Result<(), Fault> {
+    if !in_path.chars().all(|c| c == '_' || c.is_alphanumeric()) {
+        return Err(Fault::new("an ID has only letters, digits and underscores"));
+    }
+    if in_path != in_body {
+        return Err(Fault::new(format_args!(
+            "the path says {in_path:?} and the body {in_body:?}; make them the same"
+        )));
+    }
+    Ok(())
+}

@@ -1,0 +1,116 @@
+//! The file of `--config-file`.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+use crate::model::*;
+use crate::{Fault, Lack, Setting, Settings, json};
+
+const MAX_SIZE: u64 = 1 << 20;
+
+/// A config file, parsed into the requests that would do the same.
+#[derive(Debug)]
+pub struct ConfigFile {
+    text: String,
+    /// Each setting with its key, in the order in which to apply them.
+    pub settings: Vec<(String, Setting)>,
+}
+
+/// Firecracker ignores other top-level keys, so a file with `pmu` suits both.
+#[derive(Deserialize)]
+#[serde(rename_all = "kebab-case", expecting = "an object")]
+struct Keys {
+    balloon: Option<Balloon>,
+    boot_source: BootSource,
+    cpu_config: Option<IgnoredAny>,
+    drives: Option<Vec<Drive>>,
+    entropy: Option<Entropy>,
+    logger: Option<Logger>,
+    machine_config: Option<Machine>,
+    memory_hotplug: Option<IgnoredAny>,
+    metrics: Option<MetricsOutput>,
+    mmds_config: Option<IgnoredAny>,
+    network_interfaces: Option<Vec<Interface>>,
+    pmem: Option<Vec<IgnoredAny>>,
+    pmu: Option<Pmu>,
+    vsock: Option<Vsock>,
+}
+
+impl ConfigFile {
+    /// Reads the file, which may be a pipe, but never more of it than the limit.
+    pub fn read(path: &Path) -> Result<Self, Fault> {
+        let mut bytes = Vec::new();
+        File::open(path)?
+            .take(MAX_SIZE + 1)
+            .read_to_end(&mut bytes)?;
+        if bytes.len() as u64 > MAX_SIZE {
+            return Err(Fault::new(format_args!(
+                "a config file has {MAX_SIZE} bytes at most"
+            )));
+        }
+        Self::parse(&bytes)
+    }
+
+    pub(crate) fn parse(bytes: &[u8]) -> Result<Self, Fault> {
+        let text = json::decode(bytes)?.into_owned();
+        let keys: Keys = json::parse(&text)?;
+        let mut file = Self {
+            text,
+            settings: Vec::new(),
+        };
+        let has_pmem = keys.pmem.is_some_and(|devices| !devices.is_empty());
+        for (is_there, key, lack) in [
+            (keys.cpu_config.is_some(), "cpu-config", Lack::CpuTemplates),
+            (
+                keys.memory_hotplug.is_some(),
+                "memory-hotplug",
+                Lack::MemoryHotplug,
+            ),
+            (keys.mmds_config.is_some(), "mmds-config", Lack::Mmds),
+            (has_pmem, "pmem", Lack::Pmem),
+        ] {
+            if is_there {
+                return Err(file.locate(Fault::from(lack).at(key)));
+            }
+        }
+        file.add("logger", keys.logger, Setting::Logger);
+        file.add("metrics", keys.metrics, Setting::Metrics);
+        file.add("machine-config", keys.machine_config, Setting::Machine);
+        file.add("boot-source", Some(keys.boot_source), Setting::BootSource);
+        file.add_each("drives", keys.drives, Setting::Drive);
+        let interfaces = keys.network_interfaces;
+        file.add_each("network-interfaces", interfaces, Setting::Interface);
+        file.add("vsock", keys.vsock, Setting::Vsock);
+        file.add("balloon", keys.balloon, Setting::Balloon);
+        file.add("entropy", keys.entropy, Setting::Entropy);
+        file.add("pmu", keys.pmu, Setting::Pmu);
+        Ok(file)
+    }
+
+    fn add<T>(&mut self, key: &str, value: Option<T>, setting: fn(T) -> Setting) {
+        (self.settings).extend(value.map(|value| (key.into(), setting(value))));
+    }
+
+    fn add_each<T>(&mut self, key: &str, values: Option<Vec<T>>, setting: fn(T) -> Setting) {
+        for (index, value) in values.into_iter().flatten().enumerate() {
+            self.add(&format!("{key}[{index}]"), Some(value), setting);
+        }
+    }
+
+    /// Adds the line of the fault's key.
+    pub fn locate(&self, mut fault: Fault) -> Fault {
+        fault.line = json::locate(&self.text, &fault.key);
+        fault
+    }
+
+    /// The top-level keys that mean nothing here. They may be misspelt.
+    pub fn unknown_keys(&self) -> Vec<String> {
+        let known = serde_json::to_value(Settings::default()).unwrap_or_default();
+        let members: json::Members = serde_json::from_str(&self.text).unwrap_or_default();
+        Vec::from_iter(members.into_keys().filter(|key| known.get(key).is_none()))
+    }
+}

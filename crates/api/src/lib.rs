@@ -1,0 +1,35 @@
+//! Firecracker's interface, without a machine behind it: the HTTP server, the requests and the
+//! config file that it parses, and the log and metrics that it writes.
+//!
+//! This crate exists for the `tallyvm` command, and changes with it.
+
+#![warn(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
+
+mod call;
+mod config_file;
+mod fault;
+#[cfg(any(test, feature = "fuzzing"))]
+#[doc(hidden)]
+pub mod fuzzing;
+mod http;
+mod json;
+pub mod log;
+mod metrics;
+pub mod model;
+#[cfg(test)]
+mod properties;
+mod server;
+mod settings;
+mod sink;
+
+pub use call::{Call, Query, Update};
+pub use config_file::ConfigFile;
+pub use fault::{At, Fault, Lack};
+pub use http::{Method, Reply, Request};
+pub use metrics::{Metrics, Totals};
+pub use server::Server;
+pub use settings::{Setting, Settings};
+pub use sink::open_output;
+
+/// The version of Firecracker whose interface this is.
+pub const FIRECRACKER_VERSION: &str = "1.17.0-dev";

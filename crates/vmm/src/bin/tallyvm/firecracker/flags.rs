@@ -1,0 +1,123 @@
+//! Firecracker's command line.
+
+use std::path::PathBuf;
+
+use clap::Parser;
+use tallyvm_api::log::Level;
+use tallyvm_api::model::{Logger, MetricsOutput};
+use tallyvm_api::{At, Fault, Lack, Setting};
+
+/// Stand in for Firecracker: serve its API, or boot from its config file
+#[derive(Parser)]
+#[command(name = "tallyvm")]
+pub struct Flags {
+    /// Where to create the API's socket
+    #[arg(long, value_name = "PATH", default_value = "/run/firecracker.socket")]
+    pub api_sock: PathBuf,
+    /// Boot the VM that this JSON file describes
+    #[arg(long, value_name = "PATH")]
+    pub config_file: Option<PathBuf>,
+    /// Create no socket
+    #[arg(long, requires = "config_file")]
+    pub no_api: bool,
+    /// The VM's name in the log, the metrics and the API
+    #[arg(long, default_value = "anonymous-instance", value_parser = instance_id)]
+    #[arg(allow_hyphen_values = true)]
+    pub id: String,
+    /// Run without the sandbox
+    #[arg(long)]
+    pub no_seccomp: bool,
+    /// Log to this file or FIFO, in place of standard output
+    #[arg(long, value_name = "PATH")]
+    log_path: Option<PathBuf>,
+    /// Off, Error, Warning, Info, Debug or Trace [default: Info]
+    #[arg(long)]
+    level: Option<Level>,
+    /// Log only the modules whose names start so
+    #[arg(long, value_name = "PREFIX")]
+    module: Option<String>,
+    /// Put the level in each line of the log
+    #[arg(long)]
+    show_level: bool,
+    /// Put the source file and line in each line of the log
+    #[arg(long)]
+    show_log_origin: bool,
+    /// Write metrics to this file or FIFO
+    #[arg(long, value_name = "PATH")]
+    metrics_path: Option<PathBuf>,
+    /// Log the time at which the guest says that it has booted
+    #[arg(long)]
+    pub boot_timer: bool,
+    /// The largest body of a request
+    #[arg(long, value_name = "BYTES", default_value = "51200")]
+    pub http_api_max_payload_size: usize,
+    /// From the jailer, for the metrics: the monotonic clock when it started
+    #[arg(long, value_name = "N")]
+    pub start_time_us: Option<u64>,
+    /// From the jailer, for the metrics: this process's CPU time so far
+    #[arg(long, value_name = "N")]
+    pub start_time_cpu_us: Option<u64>,
+    /// From the jailer, for the metrics: its own CPU time
+    #[arg(long, value_name = "N")]
+    pub parent_cpu_time_us: Option<u64>,
+    /// Print the version of Firecracker's interface, and tallyvm's
+    #[arg(long)]
+    pub version: bool,
+
+    // These exist to be refused by name.
+    #[arg(long, hide = true)]
+    describe_snapshot: Option<PathBuf>,
+    #[arg(long, hide = true)]
+    enable_pci: bool,
+    #[arg(long, hide = true)]
+    metadata: Option<PathBuf>,
+    #[arg(long, hide = true)]
+    mmds_size_limit: Option<String>,
+    #[arg(long, hide = true)]
+    seccomp_filter: Option<PathBuf>,
+    #[arg(long, hide = true)]
+    snapshot_version: bool,
+}
+
+impl Flags {
+    pub fn refuse_what_we_lack(&self) -> Result<(), Fault> {
+        let refuse = |is_given, flag, lack: Lack| match is_given {
+            true => Err(lack).at(flag),
+            false => Ok(()),
+        };
+        let describes = self.describe_snapshot.is_some();
+        refuse(describes, "--describe-snapshot", Lack::Snapshots)?;
+        refuse(self.snapshot_version, "--snapshot-version", Lack::Snapshots)?;
+        refuse(self.enable_pci, "--enable-pci", Lack::Pci)?;
+        refuse(self.metadata.is_some(), "--metadata", Lack::Mmds)?;
+        let limits_mmds = self.mmds_size_limit.is_some();
+        refuse(limits_mmds, "--mmds-size-limit", Lack::Mmds)?;
+        let has_filter = self.seccomp_filter.is_some();
+        refuse(has_filter, "--seccomp-filter", Lack::SeccompFilter)
+    }
+
+    /// The flags that do what requests can.
+    pub fn settings(&self) -> impl Iterator<Item = Setting> {
+        let logger = Logger {
+            log_path: self.log_path.clone(),
+            level: self.level,
+            show_level: Some(self.show_level),
+            show_log_origin: Some(self.show_log_origin),
+            module: self.module.clone(),
+        };
+        let metrics = self.metrics_path.clone().map(|metrics_path| {
+            Setting::Metrics(MetricsOutput {
+                metrics_path,
+                ..MetricsOutput::default()
+            })
+        });
+        [Setting::Logger(logger)].into_iter().chain(metrics)
+    }
+}
+
+fn instance_id(text: &str) -> Result<String, &'static str> {
+    let is_plain = text.chars().all(|c| c == '-' || c.is_alphanumeric());
+    (is_plain && (1..=64).contains(&text.len()))
+        .then(|| text.into())
+        .ok_or("expected 1 to 64 letters, digits and hyphens")
+}

@@ -1,0 +1,56 @@
+//! The requests that need a machine that has booted.
+
+use tallyvm::Vm;
+use tallyvm_api::model::{PartialDrive, PartialInterface, RateLimiter};
+use tallyvm_api::{At, Fault, Reply, Settings, Update};
+
+use super::reporter::Reporter;
+use super::translate::rate_limit;
+
+/// Carries out `update`, and keeps `settings` true to the machine.
+pub fn update(vm: &Vm, update: Update, settings: &mut Settings, reporter: &mut Reporter) -> Reply {
+    match update {
+        Update::Pause => reporter.time(["pause_vm", "vmm_pause_vm"], || vm.pause())?,
+        Update::Resume => reporter.time(["resume_vm", "vmm_resume_vm"], || vm.resume())?,
+        Update::SendCtrlAltDel => vm.send_ctrl_alt_del()?,
+        Update::FlushMetrics => reporter.flush(vm, settings)?,
+        Update::Drive(change) => update_drive(vm, change, settings)?,
+        Update::Interface(change) => update_interface(vm, &change, settings)?,
+        _ => return Err(Fault::new("this VM has no balloon")),
+    }
+    Ok(None)
+}
+
+fn update_drive(vm: &Vm, change: PartialDrive, settings: &mut Settings) -> Result<(), Fault> {
+    let id = &change.drive_id;
+    let drive = (settings.drives.iter_mut())
+        .find(|drive| drive.drive_id == *id)
+        .ok_or_else(|| Fault::new(format_args!("this VM has no drive {id:?}")))?;
+    if let Some(path) = change.path_on_host {
+        vm.update_drive_path(id, &path).at("path_on_host")?;
+        drive.path_on_host = Some(path);
+    }
+    if change.rate_limiter.is_some() {
+        vm.update_drive_limit(id, rate_limit(change.rate_limiter))?;
+        RateLimiter::patch(&mut drive.rate_limiter, change.rate_limiter);
+    }
+    Ok(())
+}
+
+fn update_interface(
+    vm: &Vm,
+    change: &PartialInterface,
+    settings: &mut Settings,
+) -> Result<(), Fault> {
+    let (id, rx, tx) = (
+        &change.iface_id,
+        change.rx_rate_limiter,
+        change.tx_rate_limiter,
+    );
+    vm.update_interface_limits(id, rate_limit(rx), rate_limit(tx))?;
+    for interface in (settings.network_interfaces.iter_mut()).filter(|it| it.iface_id == *id) {
+        RateLimiter::patch(&mut interface.rx_rate_limiter, rx);
+        RateLimiter::patch(&mut interface.tx_rate_limiter, tx);
+    }
+    Ok(())
+}

@@ -1,0 +1,155 @@
+//! `tallyvm` in Firecracker's place: one thread that serves the API and watches the machine.
+
+mod console;
+mod flags;
+mod instance;
+mod live;
+mod reporter;
+mod translate;
+
+use std::env;
+use std::ffi::c_int;
+use std::io::{self, ErrorKind, Write};
+use std::path::Path;
+
+use clap::Parser;
+use tallyvm::{Exit, Vm};
+use tallyvm_api::log::{Level, PROCESS};
+use tallyvm_api::{At, ConfigFile, FIRECRACKER_VERSION, Fault, Server};
+
+use crate::notify;
+use flags::Flags;
+use instance::Instance;
+
+// Firecracker's exit codes.
+const FAILED: u8 = 1;
+const BAD_FLAGS: u8 = 153;
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// Whether the command line is Firecracker's: it starts with a flag that is not ours, or the
+/// program has Firecracker's name and is given none of our commands.
+pub fn is_meant() -> bool {
+    let mut arguments = env::args_os();
+    let program = arguments.next().unwrap_or_default();
+    let name = Path::new(&program).file_name().unwrap_or_default();
+    let has_its_name = name.to_string_lossy().contains("firecracker");
+    match arguments
+        .next()
+        .as_ref()
+        .map(|first| first.as_encoded_bytes())
+    {
+        None | Some(b"-h" | b"--help" | b"--version") => has_its_name,
+        Some(first) => first.starts_with(b"--"),
+    }
+}
+
+/// Returns the exit code.
+pub fn main() -> u8 {
+    let flags = match Flags::try_parse() {
+        Ok(flags) => flags,
+        Err(usage) => {
+            _ = usage.print();
+            return if usage.use_stderr() { BAD_FLAGS } else { 0 };
+        }
+    };
+    if flags.version {
+        // Clients read the first line.
+        let text = format!("Firecracker v{FIRECRACKER_VERSION}\ninterface, by tallyvm {VERSION}");
+        return writeln!(io::stdout(), "{text}").map_or(FAILED, |()| 0);
+    }
+    if let Err(fault) = flags.refuse_what_we_lack() {
+        notify(fault);
+        return BAD_FLAGS;
+    }
+    set_up_signals();
+    let result = Instance::new(&flags).and_then(|mut instance| {
+        let result = run(&flags, &mut instance);
+        instance.finish(&result);
+        result
+    });
+    result.map_err(notify).map_or(FAILED, |_| 0)
+}
+
+fn run(flags: &Flags, instance: &mut Instance<'_>) -> Result<Exit, Fault> {
+    let file = (flags.config_file.as_deref())
+        .map(|path| load(path, instance).map(|file| (path, file)))
+        .transpose()?;
+    let mut server = (!flags.no_api).then(|| bind(flags)).transpose()?;
+    instance.reporter.note_startup(flags);
+    let greeting = format_args!("Running tallyvm {VERSION} as Firecracker v{FIRECRACKER_VERSION}");
+    instance.reporter.log.write(Level::Info, PROCESS, greeting);
+    if let Some((path, file)) = file {
+        (instance.start()).map_err(|fault| in_file(path, file.locate(fault)))?;
+    }
+
+    let outcome = loop {
+        let mut timeout = instance.keep_time();
+        if let Some(server) = &mut server {
+            server.wait(instance.vm().map(Vm::ended), timeout)?;
+            server.serve(|request| instance.answer(request));
+            timeout = Some(std::time::Duration::ZERO);
+        }
+        match (instance.vm(), timeout) {
+            (None, _) => {}
+            (Some(vm), None) => break vm.wait()?,
+            (Some(vm), Some(timeout)) => {
+                if let Some(exit) = vm.wait_timeout(timeout)? {
+                    break exit;
+                }
+            }
+        }
+    };
+    match outcome {
+        // With `panic=1` Linux reboots, so Firecracker counts a panic as a success too.
+        Exit::PowerOff | Exit::Reboot | Exit::Panic => Ok(outcome),
+        _ => Err(Fault::new(outcome)),
+    }
+}
+
+fn load(path: &Path, instance: &mut Instance<'_>) -> Result<ConfigFile, Fault> {
+    let file = ConfigFile::read(path).map_err(|fault| in_file(path, fault))?;
+    for (key, setting) in &file.settings {
+        (instance.set(setting.clone()).at(key))
+            .map_err(|fault| in_file(path, file.locate(fault)))?;
+    }
+    if let keys @ [_, ..] = &file.unknown_keys()[..] {
+        let warning = format_args!("{}: ignoring the unknown keys {keys:?}", path.display());
+        instance.reporter.log.write(Level::Warn, PROCESS, warning);
+    }
+    Ok(file)
+}
+
+fn in_file(path: &Path, fault: Fault) -> Fault {
+    Fault::new(format_args!("{}: {fault}", path.display()))
+}
+
+fn bind(flags: &Flags) -> Result<Server, Fault> {
+    Server::bind(&flags.api_sock, flags.http_api_max_payload_size).map_err(|cause| {
+        let remedy = match cause.kind() {
+            ErrorKind::AddrInUse => "remove it if no VM is using it",
+            _ => "choose another path with --api-sock",
+        };
+        let path = flags.api_sock.display();
+        Fault::new(format_args!(
+            "cannot create the socket {path}: {cause}; {remedy}"
+        ))
+    })
+}
+
+fn set_up_signals() {
+    extern "C" fn end(signal: c_int) {
+        crate::terminal::restore();
+        // SAFETY: `_exit` is async-signal-safe.
+        unsafe { libc::_exit(128 + signal) };
+    }
+    // SAFETY: the handler makes only async-signal-safe calls.
+    unsafe {
+        // A log that reaches the jailer's limit on file size loses lines, not the VM.
+        libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
+        // The first process of a PID namespace gets only the signals that it handles.
+        if std::process::id() == 1 {
+            libc::signal(libc::SIGTERM, end as *const () as usize);
+        }
+    }
+}

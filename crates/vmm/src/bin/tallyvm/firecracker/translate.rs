@@ -1,0 +1,182 @@
+//! From Firecracker's settings to the library's, which has the rules for their values.
+
+use std::fs::{self, File};
+use std::path::Path;
+use std::time::Duration;
+
+use tallyvm::pmu::{Event, Filter, Mode, MsrGroups, Policy, Request};
+use tallyvm::{Cache, Config, ConfigBuilder, DEFAULT_BOOT_ARGS, Error, RateLimit, TokenBucket};
+use tallyvm_api::model::{self, CacheType, HugePages, MsrGroup, NmiPolicy, PmuMode};
+use tallyvm_api::{At, Fault, Lack, Setting, Settings};
+
+/// Refuses what is wrong with `setting` itself, on this host, and names its key.
+pub fn check(setting: &Setting) -> Result<(), Fault> {
+    match setting {
+        Setting::BootSource(source) => {
+            check_readable(&source.kernel_image_path).at("kernel_image_path")?;
+            (source.initrd_path.as_deref().map_or(Ok(()), check_readable)).at("initrd_path")
+        }
+        Setting::Drive(settings) => {
+            let drive = drive(settings)?;
+            drive.check().map_err(|error| match error {
+                Error::File { .. } => Fault::from(error).at("path_on_host"),
+                _ => error.into(),
+            })
+        }
+        Setting::Interface(settings) => {
+            let interface = interface(settings)?;
+            interface.check()?;
+            interface.probe().at("host_dev_name")
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Refuses settings that do not fit together. No file is opened.
+pub fn builder(settings: &Settings) -> Result<ConfigBuilder, Fault> {
+    let source = &settings.boot_source;
+    let mut builder = Config::builder(&source.kernel_image_path)
+        .boot_args(source.boot_args.as_deref().unwrap_or(DEFAULT_BOOT_ARGS))
+        .keyboard(true);
+    if let Some(initrd) = &source.initrd_path {
+        builder = builder.initrd(initrd);
+    }
+    builder = machine(builder, &settings.machine_config)?.pmu(pmu(&settings.pmu)?);
+    for settings in &settings.drives {
+        builder = builder.drive(drive(settings)?);
+    }
+    for settings in &settings.network_interfaces {
+        builder = builder.interface(interface(settings)?);
+    }
+    if settings.vsock.is_some() || settings.entropy.is_some() || settings.balloon.is_some() {
+        return Err(Fault::new("tallyvm cannot configure this device yet"));
+    }
+    builder.check()?;
+    Ok(builder)
+}
+
+/// The whole configuration, with its files checked.
+pub fn config(settings: &Settings) -> Result<Config, Fault> {
+    builder(settings)?.build().map_err(|error| match error {
+        // The other values have passed already. The arguments or the initrd are too long.
+        Error::Config(_) => Fault::from(error).at("boot-source"),
+        _ => blame(error),
+    })
+}
+
+/// Finds the key of a failure to build or start the machine.
+pub fn blame(error: Error) -> Fault {
+    let key = match error {
+        Error::Kernel { .. } => "boot-source.kernel_image_path",
+        Error::TooLittleMemory { .. } => "machine-config.mem_size_mib",
+        Error::Pmu(_) => "pmu",
+        _ => "",
+    };
+    Fault::from(error).at(key)
+}
+
+/// What is in the file is judged at boot, as by Firecracker.
+fn check_readable(path: &Path) -> Result<(), Fault> {
+    let refuse = |cause: &dyn std::fmt::Display| {
+        Fault::new(format_args!("cannot read {}: {cause}", path.display()))
+    };
+    // Opening a FIFO would block.
+    match fs::metadata(path) {
+        Ok(metadata) if !metadata.is_file() => Err(refuse(&"not a regular file")),
+        _ => File::open(path).map(drop).map_err(|cause| refuse(&cause)),
+    }
+}
+
+fn machine(builder: ConfigBuilder, machine: &model::Machine) -> Result<ConfigBuilder, Fault> {
+    if machine.cpu_template.is_some() {
+        return Err(Lack::CpuTemplates).at("cpu_template");
+    }
+    if machine.huge_pages != HugePages::None {
+        return Err(Lack::HugePages).at("huge_pages");
+    }
+    if machine.mem_size_mib == 0 {
+        return Err(Fault::new("a guest needs memory; give 128, say").at("mem_size_mib"));
+    }
+    let builder = builder.cpus(machine.vcpu_count).smt(machine.smt);
+    builder.check().at("vcpu_count")?;
+    let builder = builder.memory_mib(machine.mem_size_mib);
+    builder.check().at("mem_size_mib")?;
+    Ok(builder)
+}
+
+fn drive(settings: &model::Drive) -> Result<tallyvm::Drive, Fault> {
+    if settings.socket.is_some() {
+        return Err(Lack::VhostUser).at("socket");
+    }
+    let path = (settings.path_on_host.as_ref())
+        .ok_or_else(|| Fault::new("missing field `path_on_host`"))?;
+    let mut drive = tallyvm::Drive::new(&settings.drive_id, path);
+    drive.read_only = settings.is_read_only.unwrap_or(false);
+    drive.root = settings.is_root_device;
+    drive.partuuid = settings.partuuid.clone();
+    drive.cache = match settings.cache_type {
+        CacheType::Unsafe => Cache::Unsafe,
+        CacheType::Writeback => Cache::Writeback,
+    };
+    drive.limit = rate_limit(settings.rate_limiter);
+    Ok(drive)
+}
+
+fn interface(settings: &model::Interface) -> Result<tallyvm::Interface, Fault> {
+    let mut interface = tallyvm::Interface::new(&settings.iface_id, &settings.host_dev_name);
+    interface.mac = (settings.guest_mac.as_deref().map(str::parse).transpose()).at("guest_mac")?;
+    interface.mtu = settings.mtu;
+    interface.receive_limit = rate_limit(settings.rx_rate_limiter);
+    interface.transmit_limit = rate_limit(settings.tx_rate_limiter);
+    Ok(interface)
+}
+
+pub fn rate_limit(limiter: Option<model::RateLimiter>) -> RateLimit {
+    let bucket = |settings: model::TokenBucket| {
+        let mut bucket =
+            TokenBucket::new(settings.size, Duration::from_millis(settings.refill_time));
+        bucket.one_time_burst = settings.one_time_burst.unwrap_or(0);
+        bucket
+    };
+    let (limiter, mut limit) = (limiter.unwrap_or_default(), RateLimit::default());
+    limit.bytes = limiter.bandwidth.map(bucket);
+    limit.operations = limiter.ops.map(bucket);
+    limit
+}
+
+fn pmu(settings: &model::Pmu) -> Result<Request, Fault> {
+    let mut request = Request::new(match (settings.mode, settings.nmi_policy) {
+        (PmuMode::NmiPassthrough, Some(NmiPolicy::OnDemand)) => {
+            Mode::NmiPassthrough(Policy::OnDemand)
+        }
+        (PmuMode::NmiPassthrough, _) => Mode::NmiPassthrough(Policy::Always),
+        (_, Some(_)) => {
+            return Err(Fault::new("it needs the mode \"nmi-passthrough\"").at("nmi_policy"));
+        }
+        (PmuMode::PmuPassthrough, None) => Mode::Passthrough,
+        (PmuMode::Pmu, None) => Mode::Kvm,
+        (PmuMode::None, None) => Mode::Off,
+    });
+    request.counters.general = settings.counters.and_then(|counters| counters.gp);
+    request.counters.fixed = settings.counters.and_then(|counters| counters.fixed);
+    request.msrs = settings.msrs.as_ref().map(|names| {
+        let mut groups = MsrGroups::NONE;
+        groups.counters = names.contains(&MsrGroup::Counters);
+        groups.globals = names.contains(&MsrGroup::Globals);
+        groups.selectors = names.contains(&MsrGroup::Selectors);
+        groups
+    });
+    request.filter = match (&settings.allow, &settings.deny) {
+        (None, None) => None,
+        (Some(allowed), None) => Some(Filter::Allow(events("allow", allowed)?)),
+        (None, Some(denied)) => Some(Filter::Deny(events("deny", denied)?)),
+        _ => return Err(Fault::new("give allow or deny, not both").at("deny")),
+    };
+    request.lbr = settings.lbr;
+    Ok(request)
+}
+
+fn events(key: &str, names: &[String]) -> Result<Vec<Event>, Fault> {
+    let parse = |(index, name): (_, &String)| name.parse().at(&format!("{key}[{index}]"));
+    names.iter().enumerate().map(parse).collect()
+}
