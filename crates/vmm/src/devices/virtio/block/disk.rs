@@ -15,6 +15,8 @@ pub const SECTOR: u64 = 512;
 pub struct Disk {
     file: File,
     pub sectors: u64,
+    /// How the first flush that failed did, if one has.
+    flushed: Result<(), Errno>,
 }
 
 impl Disk {
@@ -30,7 +32,11 @@ impl Disk {
             }
             // A block device's metadata has no size.
             let sectors = file.seek(SeekFrom::End(0))? / SECTOR;
-            Ok(Self { file, sectors })
+            Ok(Self {
+                file,
+                sectors,
+                flushed: Ok(()),
+            })
         };
         let advise = |error: io::Error| match error.kind() {
             kind @ (ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem)
@@ -65,8 +71,11 @@ impl Disk {
         transfer_all(data, offset, |data, at| data.write_to(&self.file, Some(at)))
     }
 
-    pub fn flush(&self) -> Result<(), Errno> {
-        rustix::io::retry_on_intr(|| rustix::fs::fdatasync(&self.file))
+    /// Linux reports a lost write only once, so after a failure no success could be believed.
+    pub fn flush(&mut self) -> Result<(), Errno> {
+        self.flushed?;
+        self.flushed = rustix::io::retry_on_intr(|| rustix::fs::fdatasync(&self.file));
+        self.flushed
     }
 }
 

@@ -7,6 +7,7 @@ pub mod exercise;
 
 use std::time::Instant;
 
+use rustix::io::Errno;
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
@@ -46,6 +47,8 @@ pub struct DriveStatistics {
     pub invalid_requests: u64,
     /// Requests that failed on the host, as when its disk is full.
     pub host_errors: u64,
+    /// The `errno` of the last of those.
+    pub last_host_error: Option<i32>,
     /// Times that a request had to wait for the rate limit.
     pub throttled: u64,
     /// Times that the file was replaced.
@@ -73,8 +76,14 @@ struct Server {
 enum Refusal {
     Unsupported,
     Invalid,
-    Host,
+    Host(Errno),
     Throttled(Instant),
+}
+
+impl From<Errno> for Refusal {
+    fn from(error: Errno) -> Self {
+        Self::Host(error)
+    }
 }
 
 impl Block {
@@ -126,16 +135,16 @@ impl Server {
         match kind {
             VIRTIO_BLK_T_IN if taken == 0 => {
                 let offset = self.admit_transfer(sector, given as u64)?;
-                self.disk.read(to_guest, offset).or(Err(Refusal::Host))?;
+                self.disk.read(to_guest, offset)?;
                 self.statistics.reads += 1;
                 self.statistics.read_bytes += given as u64;
                 Ok(given)
             }
             VIRTIO_BLK_T_OUT if given == 0 && !self.is_read_only => {
                 let offset = self.admit_transfer(sector, taken as u64)?;
-                self.disk.write(from_guest, offset).or(Err(Refusal::Host))?;
+                self.disk.write(from_guest, offset)?;
                 if self.writes_through {
-                    self.disk.flush().or(Err(Refusal::Host))?;
+                    self.disk.flush()?;
                 }
                 self.statistics.writes += 1;
                 self.statistics.written_bytes += taken as u64;
@@ -144,7 +153,7 @@ impl Server {
             VIRTIO_BLK_T_IN | VIRTIO_BLK_T_OUT => Err(Refusal::Invalid),
             VIRTIO_BLK_T_FLUSH => {
                 self.limiter.admit(0).map_err(Refusal::Throttled)?;
-                self.disk.flush().or(Err(Refusal::Host))?;
+                self.disk.flush()?;
                 self.statistics.flushes += 1;
                 Ok(0)
             }
@@ -230,8 +239,9 @@ impl Device for Block {
                     server.statistics.invalid_requests += 1;
                     (VIRTIO_BLK_S_IOERR, 0)
                 }
-                Err(Refusal::Host) => {
+                Err(Refusal::Host(error)) => {
                     server.statistics.host_errors += 1;
+                    server.statistics.last_host_error = Some(error.raw_os_error());
                     (VIRTIO_BLK_S_IOERR, 0)
                 }
                 Err(Refusal::Throttled(until)) => {

@@ -114,16 +114,22 @@ fn a_driver_that_declines_to_flush_has_each_write_synced() {
 fn a_full_or_failing_host_disk_is_an_io_error() {
     let mut rig = Rig::new(FLUSH, |_| ());
     for errno in [libc::ENOSPC, libc::EIO] {
-        let flush = header(VIRTIO_BLK_T_FLUSH, 0);
-        assert_eq!(
-            observe(&mut rig, &write(0, 9), (SYS_pwritev, errno)).1,
-            IO_ERROR
-        );
-        assert_eq!(
-            observe(&mut rig, &flush, (SYS_fdatasync, errno)).1,
-            IO_ERROR
-        );
+        let (_, status) = observe(&mut rig, &write(0, 9), (SYS_pwritev, errno));
+        assert_eq!(status, IO_ERROR);
+        assert_eq!(rig.statistics().last_host_error, Some(errno));
     }
-    assert_eq!(rig.statistics().host_errors, 4);
+    assert_eq!(rig.statistics().host_errors, 2);
     assert_eq!(rig.plainly(&write(0, 9), 0).0, OK);
+}
+
+#[test]
+fn once_a_flush_has_failed_none_succeeds_until_the_file_is_opened_again() {
+    let mut rig = Rig::new(FLUSH, |_| ());
+    let flush = header(VIRTIO_BLK_T_FLUSH, 0);
+    let (_, status) = observe(&mut rig, &flush, (SYS_fdatasync, libc::EIO));
+    assert_eq!((status, rig.plainly(&flush, 0).0), (IO_ERROR, IO_ERROR));
+    let (_file, drive) = image(SECTORS);
+    let disk = Disk::open(&drive.path, false).unwrap();
+    (rig.driver.transport).update(|block| block.replace_disk(disk));
+    assert_eq!(rig.plainly(&flush, 0).0, OK);
 }
