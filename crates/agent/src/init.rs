@@ -14,7 +14,8 @@ use std::sync::{Mutex, PoisonError};
 use std::{env, thread};
 
 use crate::protocol::{self, Kind};
-use crate::sys;
+use crate::sys::{self, because};
+use crate::{disks, network};
 
 /// Runs the host's job and powers the machine off.
 ///
@@ -30,12 +31,8 @@ pub fn main() {
 }
 
 fn serve() -> io::Result<()> {
-    for (kind, target) in [
-        (c"proc", c"/proc"),
-        (c"sysfs", c"/sys"),
-        (c"devtmpfs", c"/dev"),
-    ] {
-        sys::mount_virtual(kind, target).map_err(because(&format!("cannot mount {kind:?}")))?;
+    for (kind, target) in [("proc", "/proc"), ("sysfs", "/sys"), ("devtmpfs", "/dev")] {
+        sys::mount(kind, target, kind, 0).map_err(because(&format!("cannot mount {kind:?}")))?;
     }
     fs::create_dir_all("/dev/shm")?;
 
@@ -46,7 +43,11 @@ fn serve() -> io::Result<()> {
     host.send(Kind::Hello, &[])?;
 
     let job = Job::receive(&mut from_host)?;
-    job.run(&host, from_host)?;
+    let (ending, detail) = job.run(&host, from_host)?;
+    if job.has_disks {
+        disks::settle();
+    }
+    host.send(ending, &detail)?;
     for path in &job.outputs {
         host.send_file(path)?;
     }
@@ -56,18 +57,19 @@ fn serve() -> io::Result<()> {
     }
 }
 
-fn because(action: &str) -> impl Fn(io::Error) -> io::Error {
-    move |error| io::Error::other(format!("{action}: {error}"))
-}
-
 #[derive(Default)]
 struct Job {
     program: PathBuf,
+    /// What the root disk has in place of `program`.
+    on_disk: Option<PathBuf>,
+    /// The loader for `program`, and where it finds libraries.
+    loader: Option<(PathBuf, PathBuf)>,
     arguments: Vec<PathBuf>,
     environment: Vec<(PathBuf, PathBuf)>,
     outputs: Vec<PathBuf>,
     merge_stderr: bool,
     use_sockets: bool,
+    has_disks: bool,
 }
 
 impl Job {
@@ -97,6 +99,16 @@ impl Job {
                 }
                 Kind::MergeStderr => job.merge_stderr = true,
                 Kind::UseSockets => job.use_sockets = true,
+                Kind::SwitchRoot => disks::switch_root(first == Path::new("ro"))?,
+                Kind::SettleDisks => job.has_disks = true,
+                Kind::Interface => {
+                    let (name, addresses) = (first.to_string_lossy(), second.to_string_lossy());
+                    let addresses = Vec::from_iter(addresses.split(' ').flat_map(str::parse));
+                    let action = format!("cannot set {name} up (CONFIG_INET, CONFIG_VIRTIO_NET)");
+                    network::bring_up(&name, &addresses).map_err(because(&action))?;
+                }
+                Kind::Candidate => job.on_disk = job.on_disk.or(first.is_file().then_some(first)),
+                Kind::Loader => job.loader = Some((first, second)),
                 Kind::Run => {
                     job.program = first;
                     return Ok(job);
@@ -118,13 +130,30 @@ impl Job {
         Ok(ends.map(File::from).into())
     }
 
-    fn run(&self, host: &Host, from_host: BufReader<File>) -> io::Result<()> {
+    fn command(&self) -> Option<Command> {
+        let (name, arguments) = self.arguments.split_first()?;
+        let mut command = match (&self.on_disk, &self.loader) {
+            (Some(program), _) => Command::new(program),
+            (None, Some((loader, libraries))) => {
+                let mut command = Command::new(loader);
+                command.arg("--library-path").arg(libraries);
+                command.arg("--argv0").arg(name).arg(&self.program);
+                command
+            }
+            (None, None) if self.program.as_os_str().is_empty() => return None,
+            (None, None) => Command::new(&self.program),
+        };
+        command.arg0(name).args(arguments);
+        Some(command)
+    }
+
+    /// Returns the frame that says how the program ended.
+    fn run(&self, host: &Host, from_host: BufReader<File>) -> io::Result<(Kind, Vec<u8>)> {
+        let Some(mut command) = self.command() else {
+            return Ok((Kind::NotFound, Vec::new()));
+        };
         let (stdin_reader, stdin) = self.channel()?;
         let (stdout, stdout_writer) = self.channel()?;
-        let mut command = Command::new(&self.program);
-        if let Some((name, arguments)) = self.arguments.split_first() {
-            command.arg0(name).args(arguments);
-        }
         let spawned = command
             .env_clear()
             .envs(self.environment.iter().cloned())
@@ -140,7 +169,7 @@ impl Job {
         drop(command);
         let mut child = match spawned {
             Ok(child) => child,
-            Err(error) => return host.send(Kind::NotStarted, error.to_string().as_bytes()),
+            Err(error) => return Ok((Kind::NotStarted, error.to_string().into())),
         };
 
         thread::spawn(move || feed(from_host, stdin));
@@ -154,7 +183,7 @@ impl Job {
             sys::kill_all_but_init();
             status
         })?;
-        host.send(Kind::Exited, &status.to_le_bytes())
+        Ok((Kind::Exited, status.to_le_bytes().into()))
     }
 }
 

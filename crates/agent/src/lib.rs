@@ -2,7 +2,9 @@
 //!
 //! This crate is an internal part of `tallyvm`, which is its only intended user.
 
+mod disks;
 mod init;
+mod network;
 pub mod protocol;
 mod sys;
 

@@ -13,6 +13,9 @@ pub const PORT: u32 = 1024;
 /// The longest payload: Linux's limit on one argument of a program.
 pub const MAX_PAYLOAD: usize = 128 << 10;
 
+/// Where the initramfs stays in view after [`Kind::SwitchRoot`]. A disk need have no place for it.
+pub const HOST_FILES: &str = "/dev/host";
+
 /// Declares [`Kind`] together with the table that decodes it.
 macro_rules! kinds {
     ($($(#[$doc:meta])* $name:ident,)*) => {
@@ -61,6 +64,20 @@ kinds! {
     FileData,
     /// From the agent, in place of `File`: the next output file cannot be read. The reason.
     NoFile,
+    /// From the host, before any path: make the root disk `/`. `ro` or `rw`.
+    SwitchRoot,
+    /// From the host: write out what is cached for the disks before saying how the program ended.
+    SettleDisks,
+    /// From the host: bring an interface up. Its name, and a NUL. Then, between spaces: nothing,
+    /// an IPv4 address and its mask, or those and a gateway.
+    Interface,
+    /// From the host: a path to run in place of [`Kind::Run`]'s. The first that is a file wins.
+    Candidate,
+    /// From the host: start [`Kind::Run`]'s program through a loader. Its path, a NUL, the
+    /// directories of the libraries.
+    Loader,
+    /// From the agent: there is no candidate, and [`Kind::Run`]'s path is empty.
+    NotFound,
 }
 
 /// Writes one frame, with one call so that it travels in as few packets as it can.

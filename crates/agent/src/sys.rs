@@ -1,6 +1,6 @@
 //! The system calls that the standard library does not wrap.
 
-use std::ffi::{CStr, c_char, c_int, c_ulong, c_void};
+use std::ffi::{CString, c_char, c_int, c_ulong, c_void};
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd};
@@ -13,6 +13,11 @@ const VMADDR_CID_HOST: u32 = 2;
 const SIGKILL: c_int = 9;
 const STDERR_FILENO: c_int = 2;
 const RB_POWER_OFF: c_int = 0x4321_fedc;
+pub const MS_RDONLY: c_ulong = 1;
+pub const MS_REMOUNT: c_ulong = 1 << 5;
+pub const MS_BIND: c_ulong = 1 << 12;
+pub const MS_MOVE: c_ulong = 1 << 13;
+pub const MS_SILENT: c_ulong = 1 << 15;
 
 #[repr(C)]
 struct VsockAddress {
@@ -30,8 +35,10 @@ unsafe extern "C" {
     safe fn kill(pid: c_int, signal: c_int) -> c_int;
     safe fn tcdrain(fd: c_int) -> c_int;
     safe fn reboot(command: c_int) -> c_int;
+    pub safe fn sync();
     fn connect(fd: c_int, address: *const VsockAddress, length: u32) -> c_int;
-    fn mount(
+    #[link_name = "mount"]
+    fn c_mount(
         source: *const c_char,
         target: *const c_char,
         kind: *const c_char,
@@ -40,17 +47,22 @@ unsafe extern "C" {
     ) -> c_int;
 }
 
-fn check(result: c_int) -> io::Result<c_int> {
+pub fn check(result: c_int) -> io::Result<c_int> {
     if result < 0 {
         return Err(io::Error::last_os_error());
     }
     Ok(result)
 }
 
-pub fn mount_virtual(kind: &CStr, target: &CStr) -> io::Result<()> {
-    let kind = kind.as_ptr();
+pub fn mount(source: &str, target: &str, kind: &str, flags: c_ulong) -> io::Result<()> {
+    let strings = [
+        CString::new(source)?,
+        CString::new(target)?,
+        CString::new(kind)?,
+    ];
+    let [source, target, kind] = strings.each_ref().map(|string| string.as_ptr());
     // SAFETY: the strings are terminated and outlive the call, and `data` may be null.
-    check(unsafe { mount(kind, target.as_ptr(), kind, 0, ptr::null()) }).map(drop)
+    check(unsafe { c_mount(source, target, kind, flags, ptr::null()) }).map(drop)
 }
 
 pub fn connect_to_host(port: u32) -> io::Result<File> {
@@ -80,8 +92,18 @@ pub fn kill_all_but_init() {
     kill(-1, SIGKILL);
 }
 
+/// Waits until no other process is left.
+pub fn reap_all() {
+    while wait(&mut 0) >= 0 {}
+}
+
 /// Powers off once the console has sent what was written to it.
 pub fn power_off() {
     tcdrain(STDERR_FILENO);
     reboot(RB_POWER_OFF);
+}
+
+/// Says what was being done when a call failed.
+pub fn because(action: &str) -> impl Fn(io::Error) -> io::Error {
+    move |error| io::Error::other(format!("{action}: {error}"))
 }

@@ -26,8 +26,8 @@ pub const BUILD: &[Need] = &[
     ("xz", "xz-utils"),
     ("/usr/include/gelf.h", "libelf-dev"),
 ];
-/// For the simulated host's root file system.
-pub const RUN: &[Need] = &[("busybox", "busybox-static")];
+/// For the simulated host's root file system, and its guests' disks.
+pub const RUN: &[Need] = &[("busybox", "busybox-static"), ("/sbin/mke2fs", "e2fsprogs")];
 /// For the AMD host.
 pub const QEMU: &[Need] = &[("qemu-system-x86_64", "qemu-system-x86")];
 

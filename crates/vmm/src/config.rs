@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use rustix::thread::CpuSet;
 
 pub use drive::{Cache, Drive};
-pub use interface::{Interface, MacAddress};
+pub use interface::{Interface, Ipv4Settings, MacAddress};
 pub use rate_limit::{RateLimit, TokenBucket};
 
 use crate::error::{Error, Result};
@@ -167,8 +167,8 @@ impl ConfigBuilder {
             ));
         }
         devices::check_count(self.device_count())?;
-        devices::check_drives(&self.drives)?;
-        devices::check_interfaces(&self.interfaces)?;
+        devices::check_drives(&self.drives, self.program.is_some())?;
+        devices::check_interfaces(&self.interfaces, self.program.is_some())?;
         Ok(self.pmu.check().map_err(pmu::Error::from)?)
     }
 
@@ -178,7 +178,9 @@ impl ConfigBuilder {
         self.drives.iter().try_for_each(Drive::check)?;
         let (cpus, device_count) = (self.cpu_count()?, self.device_count());
         let kernel = Kernel::inspect(self.kernel)?;
-        let job = self.program.map(Job::prepare).transpose()?;
+        let job = (self.program)
+            .map(|program| Job::prepare(program, &self.drives, &self.interfaces))
+            .transpose()?;
         let root = self.drives.first().filter(|drive| drive.root);
         // The agent mounts the root disk itself.
         let arguments = match job {

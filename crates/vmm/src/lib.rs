@@ -43,7 +43,8 @@ mod vm;
 mod x86;
 
 pub use config::{
-    Cache, Config, ConfigBuilder, Drive, Interface, MacAddress, RateLimit, TokenBucket,
+    Cache, Config, ConfigBuilder, Drive, Interface, Ipv4Settings, MacAddress, RateLimit,
+    TokenBucket,
 };
 pub use devices::virtio::{DriveStatistics, InterfaceStatistics, Traffic};
 pub use error::{Error, Result};

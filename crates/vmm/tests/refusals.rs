@@ -226,6 +226,34 @@ fn bad_settings() {
 }
 
 #[test]
+fn bad_disks_and_networks() {
+    let directory = Directory::new();
+    let too_many = ["--disk vmlinux,ro"; 20].join(" ");
+    for (arguments, words) in [
+        ("--rootfs absent", "open the disk absent: No such file"),
+        ("--disk .,ro", "neither a file nor a block device"),
+        (&too_many, "room for 19 virtio devices, not 20"),
+        ("--net a --net a,mtu=1400", "two interfaces have the tap"),
+        ("--net 0123456789abcdef", "1 to 15 bytes"),
+        ("--net tap%d", "not a tap's name"),
+        ("--net a,mac=06:00", "06:00"),
+        ("--net a,mtu=67", "at least 68"),
+        ("--net a,mtu=65536", "from 68 to 65535"),
+        ("--net a,speed=1", "mac=, mtu=, ip= or gateway="),
+        ("--net a,ip=10.0.0.2/24", "only a guest that runs a program"),
+        ("--net a,ip=10.0.0.2 -- true", "such as 10.0.0.2/24"),
+        ("--net a,ip=10.0.0.2/33 -- true", "at most 32 bits"),
+        ("--net a,gateway=10.0.0.1 -- true", "needs ip="),
+        (
+            "--net a,ip=10.0.0.2/24,gateway=10.0.1.1 -- true",
+            "outside 10.0.0.2/24",
+        ),
+    ] {
+        directory.refuses(arguments, 125, words);
+    }
+}
+
+#[test]
 fn programs_that_cannot_run() {
     let directory = Directory::new();
     directory.write("data", "#!/bin/sh\n", 0o644);

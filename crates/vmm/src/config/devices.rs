@@ -17,25 +17,39 @@ pub fn check_count(count: usize) -> Result<()> {
 }
 
 /// Roots come first in `drives`.
-pub fn check_drives(drives: &[Drive]) -> Result<()> {
+pub fn check_drives(drives: &[Drive], has_program: bool) -> Result<()> {
     if let [first, second @ Drive { root: true, .. }, ..] = drives {
         return invalid(format!(
             "the drives {:?} and {:?} are both the root; choose one",
             first.id, second.id
         ));
     }
+    if has_program
+        && drives
+            .iter()
+            .any(|drive| drive.root && drive.partuuid.is_some())
+    {
+        return invalid("a program's root must be a whole disk; leave out the partition".into());
+    }
     distinct("drives", "ID", drives.iter().map(|drive| &drive.id))
 }
 
-pub fn check_interfaces(interfaces: &[Interface]) -> Result<()> {
+pub fn check_interfaces(interfaces: &[Interface], has_program: bool) -> Result<()> {
     let all = || interfaces.iter();
-    distinct("interfaces", "ID", all().map(|interface| &interface.id))?;
     distinct("interfaces", "tap", all().map(|interface| &interface.tap))?;
+    distinct("interfaces", "ID", all().map(|interface| &interface.id))?;
     distinct(
         "interfaces",
         "MAC address",
         all().filter_map(|interface| interface.mac),
     )?;
+    if !has_program && all().any(|interface| interface.ipv4.is_some()) {
+        return invalid(
+            "only a guest that runs a program can be given an IP address; have \
+              this one set its own, or pass Linux an ip= argument"
+                .into(),
+        );
+    }
     all().try_for_each(Interface::check)
 }
 

@@ -1,6 +1,7 @@
 //! A network interface's settings.
 
 use std::fmt;
+use std::net::Ipv4Addr;
 use std::str::FromStr;
 
 use super::{RateLimit, invalid};
@@ -22,10 +23,24 @@ pub struct Interface {
     pub mac: Option<MacAddress>,
     /// The MTU that the guest is told to use, from 68 up. The tap's own is left alone.
     pub mtu: Option<u16>,
+    /// What the guest is set up with before its [`Program`](crate::Program) runs, which it needs.
+    pub ipv4: Option<Ipv4Settings>,
     /// For frames to the guest.
     pub receive_limit: RateLimit,
     /// For frames from the guest.
     pub transmit_limit: RateLimit,
+}
+
+/// A guest's place in an IPv4 network.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Ipv4Settings {
+    /// Its own address.
+    pub address: Ipv4Addr,
+    /// The length of the network's prefix, up to 32.
+    pub prefix: u8,
+    /// Its default route, which must be in that network.
+    pub gateway: Option<Ipv4Addr>,
 }
 
 /// An Ethernet address, written as in `06:00:ac:10:00:02`.
@@ -40,6 +55,7 @@ impl Interface {
             tap: tap.into(),
             mac: None,
             mtu: None,
+            ipv4: None,
             receive_limit: RateLimit::default(),
             transmit_limit: RateLimit::default(),
         }
@@ -55,6 +71,7 @@ impl Interface {
                 self.tap
             ));
         }
+        self.ipv4.as_ref().map_or(Ok(()), Ipv4Settings::check)?;
         match self.mtu {
             Some(mtu @ ..MIN_MTU) => invalid(format!("an MTU is at least {MIN_MTU}, not {mtu}")),
             _ => Ok(()),
@@ -65,6 +82,38 @@ impl Interface {
     pub fn probe(&self) -> Result<()> {
         self.check()?;
         Tap::open(&self.tap).map(drop)
+    }
+}
+
+impl Ipv4Settings {
+    /// Settings with no default route.
+    pub fn new(address: Ipv4Addr, prefix: u8) -> Self {
+        Self {
+            address,
+            prefix,
+            gateway: None,
+        }
+    }
+
+    pub(crate) fn mask(&self) -> Ipv4Addr {
+        Ipv4Addr::from_bits(!u32::MAX.unbounded_shr(self.prefix.into()))
+    }
+
+    fn check(&self) -> Result<()> {
+        let Self {
+            address,
+            prefix,
+            gateway,
+        } = *self;
+        if prefix > 32 {
+            return invalid(format!("an IPv4 prefix has at most 32 bits, not {prefix}"));
+        }
+        match gateway.filter(|gateway| gateway & self.mask() != address & self.mask()) {
+            Some(gateway) => invalid(format!(
+                "the gateway {gateway} is outside {address}/{prefix}; give the tap's address"
+            )),
+            None => Ok(()),
+        }
     }
 }
 

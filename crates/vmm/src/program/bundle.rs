@@ -9,12 +9,13 @@ use std::{env, fs, io};
 use super::archive::{Archive, MOUNT_POINTS};
 use super::cannot_run;
 use super::libraries::{Finder, Place, SearchPath};
+use super::shebang::Shebang;
 use crate::elf::{self, Elf, Needs};
 use crate::error::{Error, Result};
 use crate::input::Input;
 
 const COPY: &str = "copy in";
-const STANDARD_PATH: [&str; 6] = [
+pub const STANDARD_PATH: [&str; 6] = [
     "/usr/local/sbin",
     "/usr/local/bin",
     "/usr/sbin",
@@ -36,6 +37,10 @@ const SHEBANG_LIMIT: usize = 256;
 pub struct Bundle {
     pub archive: Archive,
     pub links: BTreeMap<PathBuf, PathBuf>,
+    /// The loader of each dynamic executable, by the executable's place in the archive.
+    pub loaders: BTreeMap<PathBuf, PathBuf>,
+    /// Where libraries were found, in that order.
+    pub library_directories: Vec<PathBuf>,
     /// The guest's working directory.
     pub directory: PathBuf,
     /// The files put there, by name, each with what it lacks to run.
@@ -52,6 +57,8 @@ impl Bundle {
         Self {
             archive: Archive::default(),
             links: STANDARD_LINKS.map(|(a, b)| (a.into(), b.into())).into(),
+            loaders: BTreeMap::new(),
+            library_directories: Vec::new(),
             directory: storage_path(host_directory),
             given: BTreeMap::new(),
             path: Vec::new(),
@@ -71,6 +78,10 @@ impl Bundle {
         // It may be mere data, so what it lacks matters only if it turns out to be the program.
         self.given.insert(name.into(), self.lack.take());
         Ok(())
+    }
+
+    pub fn is_in_working_directory(&self, name: &OsStr) -> bool {
+        self.given.contains_key(name)
     }
 
     /// Returns the path by which the guest runs it.
@@ -137,13 +148,14 @@ impl Bundle {
 
     fn add_needs(&mut self, file: &Input, guest: &Path, depth: u8) -> Result<()> {
         let start = file.explain(elf::read_up_to(&file.open()?, 0, SHEBANG_LIMIT))?;
-        if let Some(script) = start.strip_prefix(b"#!") {
-            return self.add_interpreter(script, depth + 1);
+        if let Some(script) = Shebang::parse(&start) {
+            return self.add_interpreter(&script, depth + 1);
         }
         let needs = elf_needs(file)?;
         let mut loaded = HashSet::new();
         if let Some(loader) = needs.interpreter.as_ref().map(Path::new) {
             self.add_executable(loader, depth + 1)?;
+            self.loaders.insert(guest.into(), loader.into());
             let name = loader.file_name().unwrap_or_default();
             if name.as_bytes().starts_with(b"ld-musl") {
                 // That loader is its own C library.
@@ -163,30 +175,24 @@ impl Bundle {
                     continue;
                 };
                 let needs = elf_needs(&self.add_file(&place)?.0)?;
-                let search = search.of_dependency(&needs, &origin(&place.host, &place.guest));
+                let origin = origin(&place.host, &place.guest);
+                let search = search.of_dependency(&needs, &origin);
+                if !self.library_directories.contains(&origin.guest) {
+                    self.library_directories.push(origin.guest);
+                }
                 queue.push_back((needs.libraries, search));
             }
         }
         Ok(())
     }
 
-    fn add_interpreter(&mut self, script: &[u8], depth: u8) -> Result<()> {
-        let line = script
-            .split(|&byte| byte == b'\n')
-            .next()
-            .unwrap_or_default();
-        if line.ends_with(b"\r") {
+    fn add_interpreter(&mut self, script: &Shebang<'_>, depth: u8) -> Result<()> {
+        if script.ends_as_on_windows {
             self.lack = Some("its #! line ends as on Windows; save it with Unix line ends".into());
             return Ok(());
         }
-        let mut words = (line.split(u8::is_ascii_whitespace)).filter(|word| !word.is_empty());
-        let interpreter = Path::new(OsStr::from_bytes(words.next().unwrap_or_default()));
-        self.add_executable(interpreter, depth)?;
-
-        if interpreter.ends_with("env")
-            && let Some(name) = words.find(|word| !word.starts_with(b"-") && !word.contains(&b'='))
-        {
-            let name = OsStr::from_bytes(name);
+        self.add_executable(script.interpreter, depth)?;
+        if let Some(name) = script.through_env {
             match self.locate(name) {
                 Some(path) => self.add_executable(&path, depth)?,
                 None => self.lack = Some(format!("its interpreter {name:?} is not on PATH")),
@@ -196,16 +202,23 @@ impl Bundle {
     }
 
     pub fn environment(&self) -> Vec<(&'static str, OsString)> {
-        let join = |directories: Vec<&OsStr>| directories.join(OsStr::new(":"));
-        let standard = STANDARD_PATH.into_iter().chain(["."]).map(OsStr::new);
-        let path = self.path.iter().map(AsRef::as_ref).chain(standard);
-        let mut variables = vec![("HOME", "/root".into()), ("PATH", join(path.collect()))];
+        let mut variables = standard_environment(&self.path);
         if let libraries @ [_, ..] = &self.finder.unusual_directories[..] {
-            let libraries = libraries.iter().map(AsRef::as_ref).collect();
-            variables.push(("LD_LIBRARY_PATH", join(libraries)));
+            variables.push(("LD_LIBRARY_PATH", search_list(libraries)));
         }
         variables
     }
+}
+
+/// `PATH` starts with `directories`.
+pub fn standard_environment(directories: &[PathBuf]) -> Vec<(&'static str, OsString)> {
+    let standard = STANDARD_PATH.into_iter().chain(["."]).map(PathBuf::from);
+    let path = Vec::from_iter(directories.iter().cloned().chain(standard));
+    vec![("HOME", "/root".into()), ("PATH", search_list(&path))]
+}
+
+pub fn search_list(directories: &[PathBuf]) -> OsString {
+    Vec::from_iter(directories.iter().map(|path| path.as_os_str())).join(OsStr::new(":"))
 }
 
 fn real_file(path: &Path) -> Result<Input> {

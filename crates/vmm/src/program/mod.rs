@@ -7,7 +7,9 @@ mod archive;
 mod bundle;
 mod job;
 mod libraries;
+mod root_disk;
 mod session;
+pub(crate) mod shebang;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -26,6 +28,9 @@ const AGENT_PATH: &str = "/.tallyvm-agent";
 ///
 /// Its shared libraries and its interpreter come with it. Its working directory has the same path
 /// as the caller's, and holds only what was copied in.
+///
+/// With a root [`Drive`](crate::Drive), that disk is its `/`, and all that was copied in is under
+/// `/dev/host`. If the disk has a program of this name, that one runs.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Program {

@@ -109,6 +109,9 @@ impl Session {
                 (Kind::NotStarted, reason) => {
                     return Err(cannot_run(&self.job.name, printable(&reason)).into());
                 }
+                (Kind::NotFound, _) => {
+                    return Err(Error::ProgramNotFound(self.job.name.clone()).into());
+                }
                 _ => return Err(NONSENSE),
             };
             match to.write_all(&bytes).and_then(|()| to.flush()) {

@@ -8,6 +8,8 @@ use std::time::Duration;
 use clap::{Args, Parser, ValueEnum};
 use tallyvm::pmu::{Event, Filter, Mode, MsrGroups, Policy, Request, Subset};
 
+use crate::devices::Devices;
+
 /// A microVM monitor whose guests get the hardware performance counters.
 #[derive(Parser)]
 #[command(name = "tallyvm", version)]
@@ -42,6 +44,8 @@ pub struct Run {
     /// The size of memory, such as 512M or 2G
     #[arg(long, value_name = "SIZE", default_value = "256M", value_parser = mebibytes)]
     pub memory: u64,
+    #[command(flatten)]
+    pub devices: Devices,
     /// Give the guest KVM's own virtual PMU
     #[arg(long, conflicts_with_all = ["pmu_passthrough", "nmi_passthrough"])]
     pmu: bool,

@@ -1,6 +1,7 @@
 //! The `tallyvm` command.
 
 mod args;
+mod devices;
 mod doctor;
 mod firecracker;
 mod run;

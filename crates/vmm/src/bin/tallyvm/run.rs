@@ -25,15 +25,21 @@ pub fn run(arguments: &Run) -> Result<u8> {
             .console_input(duplicate(io::stdin())?)
             .console_output(File::from(duplicate(io::stdout())?));
     }
+    let new_taps = arguments.devices.new_taps();
     let vm = Arc::new(builder.start()?);
     if let Some(notice) = vm.pmu_plan().notice() {
         notify(notice);
     }
+    new_taps.iter().for_each(notify);
     let code = if has_console {
         run_console(&vm, arguments.timeout)
     } else {
         run_program(&vm, arguments.timeout)
     };
+    // What has timed out may be a disk, which would then not answer.
+    if !matches!(code, Ok(TIMED_OUT)) {
+        arguments.devices.failed_disks(&vm).for_each(notify);
+    }
     if arguments.stats {
         statistics::print(&vm);
     }
@@ -50,6 +56,7 @@ fn configure(arguments: &Run) -> Result<Config> {
         .memory_mib(arguments.memory)
         .pmu(arguments.pmu_request())
         .pin(arguments.pin.iter().cloned().flatten().map(usize::from));
+    config = arguments.devices.add_to(config);
     if let Some(initrd) = &arguments.initrd {
         config = config.initrd(initrd);
     }

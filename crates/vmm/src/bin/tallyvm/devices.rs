@@ -1,0 +1,141 @@
+//! The flags of `tallyvm run` for disks and networks.
+
+use std::error::Error;
+use std::ffi::{CString, OsStr, OsString};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use clap::Args;
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use tallyvm::{ConfigBuilder, Drive, Interface, Ipv4Settings, Vm};
+
+#[derive(Args)]
+pub struct Devices {
+    /// The disk image that holds the root file system; read-only with ,ro
+    #[arg(long, value_name = "PATH[,ro]", value_parser = OsStringValueParser::new().map(image))]
+    rootfs: Option<Image>,
+    /// One more disk: /dev/vda and onward, after the root
+    #[arg(long, value_name = "PATH[,ro]", value_parser = OsStringValueParser::new().map(image))]
+    disk: Vec<Image>,
+    /// A network interface on a tap: eth0 and onward. Options are mac=, mtu= and, with a program,
+    /// ip=ADDRESS/PREFIX and gateway=
+    #[arg(long, value_name = "TAP[,OPTIONS]", value_parser = interface)]
+    net: Vec<Interface>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct Image {
+    path: PathBuf,
+    is_read_only: bool,
+}
+
+impl Devices {
+    pub fn add_to(&self, config: ConfigBuilder) -> ConfigBuilder {
+        let config = self.drives().fold(config, ConfigBuilder::drive);
+        (self.net.iter().cloned()).fold(config, ConfigBuilder::interface)
+    }
+
+    /// A notice for each tap that does not exist, which starting the VM will make if it may.
+    pub fn new_taps(&self) -> Vec<String> {
+        let exists = |name| {
+            // SAFETY: the string is terminated, and outlives the call.
+            CString::new(name).is_ok_and(|name| unsafe { libc::if_nametoindex(name.as_ptr()) } != 0)
+        };
+        let taps = self.net.iter().map(|interface| interface.tap.as_str());
+        let notice = |tap| {
+            format!("there was no {tap}, so this VM has made it; it is down, with no address")
+        };
+        taps.filter(|&tap| !exists(tap)).map(notice).collect()
+    }
+
+    /// A notice for each disk that has failed. A guest that writes in the background may never
+    /// have told anyone.
+    pub fn failed_disks(&self, vm: &Vm) -> impl Iterator<Item = String> {
+        self.drives().filter_map(|drive| {
+            let statistics = vm.drive_statistics(&drive.id).ok()?;
+            let cause = io::Error::from_raw_os_error(statistics.last_host_error?);
+            Some(format!(
+                "the disk {} failed {} of the guest's requests: {cause}; check its contents",
+                drive.path.display(),
+                statistics.host_errors
+            ))
+        })
+    }
+
+    fn drives(&self) -> impl Iterator<Item = Drive> {
+        let root = self
+            .rootfs
+            .iter()
+            .map(|image| ("rootfs".into(), image, true));
+        let others = (0..).zip(&self.disk);
+        let others = others.map(|(index, image)| (format!("disk{index}"), image, false));
+        root.chain(others).map(|(id, image, is_root)| {
+            let mut drive = Drive::new(id, &image.path);
+            (drive.read_only, drive.root) = (image.is_read_only, is_root);
+            drive
+        })
+    }
+}
+
+/// Any other comma is part of the path.
+fn image(text: OsString) -> Image {
+    let text = text.as_bytes();
+    let read_only = text.strip_suffix(b",ro");
+    let path = read_only.or(text.strip_suffix(b",rw")).unwrap_or(text);
+    Image {
+        path: OsStr::from_bytes(path).into(),
+        is_read_only: read_only.is_some(),
+    }
+}
+
+fn interface(text: &str) -> Result<Interface, Box<dyn Error + Send + Sync>> {
+    let mut parts = text.split(',');
+    let tap = parts.next().unwrap_or_default();
+    let (mut interface, mut gateway) = (Interface::new(tap, tap), None);
+    for option in parts {
+        match option.split_once('=') {
+            Some(("mac", value)) => interface.mac = Some(value.parse()?),
+            Some(("mtu", value)) => {
+                interface.mtu = Some(value.parse().or(Err("expected an MTU from 68 to 65535"))?);
+            }
+            Some(("ip", value)) => {
+                let settings = address_and_prefix(value);
+                interface.ipv4 = Some(settings.ok_or("expected an address such as 10.0.0.2/24")?);
+            }
+            Some(("gateway", value)) => gateway = Some(value.parse()?),
+            _ => {
+                return Err(format!("expected mac=, mtu=, ip= or gateway=, not {option:?}").into());
+            }
+        }
+    }
+    match (&mut interface.ipv4, gateway) {
+        (Some(settings), _) => settings.gateway = gateway,
+        (None, Some(_)) => return Err("gateway= needs ip=".into()),
+        (None, None) => {}
+    }
+    Ok(interface)
+}
+
+fn address_and_prefix(text: &str) -> Option<Ipv4Settings> {
+    let (address, prefix) = text.split_once('/')?;
+    let (address, prefix) = (address.parse().ok()?, prefix.parse().ok()?);
+    Some(Ipv4Settings::new(address, prefix))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_last_ro_or_rw_is_not_part_of_the_path() {
+        for (text, path, is_read_only) in [
+            ("a,b", "a,b", false),
+            ("a,b,ro", "a,b", true),
+            ("a,ro,rw", "a,ro", false),
+        ] {
+            let path = path.into();
+            assert_eq!(image(text.into()), Image { path, is_read_only });
+        }
+    }
+}

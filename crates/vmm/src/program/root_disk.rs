@@ -1,0 +1,70 @@
+//! A program whose root is a disk.
+//!
+//! Nothing is copied onto the disk, and nothing of it is hidden. The host's files stay in view
+//! beside it, and a program of the host's keeps to its own loader and libraries.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use tallyvm_agent::protocol::{HOST_FILES, Kind};
+
+use super::archive::MOUNT_POINTS;
+use super::bundle::{Bundle, STANDARD_PATH, search_list, standard_environment};
+use super::job::{Frame, file_frames};
+use crate::Drive;
+use crate::error::{Error, Result};
+
+/// Returns the frames that set the guest up, and the host's program. Its path is empty if only
+/// the disk can have it.
+pub fn prepare(bundle: &mut Bundle, name: &OsStr, root: &Drive) -> Result<(Vec<Frame>, PathBuf)> {
+    let candidates = match name.as_bytes() {
+        [b'/', ..] => vec![name.into()],
+        bytes if bytes.contains(&b'/') || bundle.is_in_working_directory(name) => vec![],
+        _ => STANDARD_PATH
+            .map(|directory| Path::new(directory).join(name))
+            .into(),
+    };
+    let hosts = match bundle.add_program(name) {
+        Err(Error::ProgramNotFound(_) | Error::ProgramCannotRun { .. })
+            if !candidates.is_empty() =>
+        {
+            None
+        }
+        result => Some(result?),
+    };
+
+    let mode = if root.read_only { "ro" } else { "rw" };
+    let mut frames = vec![(Kind::SwitchRoot, vec![mode.into()])];
+    frames.extend(file_frames(bundle, beside_disk, standard_environment(&[])));
+    frames
+        .extend((candidates.into_iter()).map(|path: PathBuf| (Kind::Candidate, vec![path.into()])));
+    frames.extend(hosts.as_ref().and_then(|path| loader(bundle, path)));
+    Ok((
+        frames,
+        hosts.as_deref().map(beside_disk).unwrap_or_default(),
+    ))
+}
+
+fn loader(bundle: &Bundle, program: &Path) -> Option<Frame> {
+    let name = bundle.directory.join(program);
+    let loader = bundle
+        .loaders
+        .get(bundle.links.get(&name).unwrap_or(&name))?;
+    let directories = bundle.library_directories.iter();
+    let libraries = Vec::from_iter(directories.map(|directory| beside_disk(directory)));
+    Some((
+        Kind::Loader,
+        vec![beside_disk(loader).into(), search_list(&libraries)],
+    ))
+}
+
+/// Where a path of the initramfs is after the switch. The mounts and the working directory follow.
+fn beside_disk(path: &Path) -> PathBuf {
+    match path.strip_prefix("/") {
+        Ok(rest) if !MOUNT_POINTS.iter().any(|mount| path.starts_with(mount)) => {
+            Path::new(HOST_FILES).join(rest)
+        }
+        _ => path.into(),
+    }
+}
