@@ -1,17 +1,23 @@
 //! The description of a machine, checked once.
 
+mod balloon;
 mod devices;
 mod drive;
+mod entropy;
 mod interface;
 mod rate_limit;
+mod vsock;
 
 use std::path::PathBuf;
 
 use rustix::thread::CpuSet;
 
+pub use balloon::Balloon;
 pub use drive::{Cache, Drive};
+pub use entropy::Entropy;
 pub use interface::{Interface, Ipv4Settings, MacAddress};
 pub use rate_limit::{RateLimit, TokenBucket};
+pub use vsock::Vsock;
 
 use crate::error::{Error, Result};
 use crate::input::Input;
@@ -43,6 +49,9 @@ pub struct ConfigBuilder {
     pin: Vec<usize>,
     drives: Vec<Drive>,
     interfaces: Vec<Interface>,
+    vsock: Option<Vsock>,
+    entropy: Option<Entropy>,
+    balloon: Option<Balloon>,
     program: Option<Program>,
 }
 
@@ -61,6 +70,9 @@ pub struct Config {
     /// The root comes first.
     pub(crate) drives: Vec<Drive>,
     pub(crate) interfaces: Vec<Interface>,
+    pub(crate) vsock: Option<Vsock>,
+    pub(crate) entropy: Option<Entropy>,
+    pub(crate) balloon: Option<Balloon>,
     pub(crate) job: Option<Job>,
 }
 
@@ -140,6 +152,25 @@ impl ConfigBuilder {
         self
     }
 
+    /// Joins the guest's vsock to Unix sockets. A program's agent shares the device, and takes the
+    /// first call to the host's port 1024.
+    pub fn vsock(mut self, vsock: Vsock) -> Self {
+        self.vsock = Some(vsock);
+        self
+    }
+
+    /// Gives the guest an entropy device.
+    pub fn entropy(mut self, entropy: Entropy) -> Self {
+        self.entropy = Some(entropy);
+        self
+    }
+
+    /// Gives the guest a balloon.
+    pub fn balloon(mut self, balloon: Balloon) -> Self {
+        self.balloon = Some(balloon);
+        self
+    }
+
     /// Boots into the agent, ready for [`Vm::run_program`](crate::Vm::run_program).
     pub fn program(mut self, program: Program) -> Self {
         self.program = Some(program);
@@ -169,6 +200,8 @@ impl ConfigBuilder {
         devices::check_count(self.device_count())?;
         devices::check_drives(&self.drives, self.program.is_some())?;
         devices::check_interfaces(&self.interfaces, self.program.is_some())?;
+        self.vsock.iter().try_for_each(Vsock::check)?;
+        (self.balloon.iter()).try_for_each(|balloon| balloon.check(self.memory_mib))?;
         Ok(self.pmu.check().map_err(pmu::Error::from)?)
     }
 
@@ -203,6 +236,9 @@ impl ConfigBuilder {
             pin: self.pin,
             drives: self.drives,
             interfaces: self.interfaces,
+            vsock: self.vsock,
+            entropy: self.entropy,
+            balloon: self.balloon,
             job,
         };
         config.check_memory()?;
@@ -220,7 +256,11 @@ impl ConfigBuilder {
     }
 
     fn device_count(&self) -> usize {
-        self.drives.len() + self.interfaces.len() + usize::from(self.program.is_some())
+        self.drives.len()
+            + self.interfaces.len()
+            + usize::from(self.vsock.is_some() || self.program.is_some())
+            + usize::from(self.entropy.is_some())
+            + usize::from(self.balloon.is_some())
     }
 }
 
@@ -239,6 +279,9 @@ impl Config {
             pin: Vec::new(),
             drives: Vec::new(),
             interfaces: Vec::new(),
+            vsock: None,
+            entropy: None,
+            balloon: None,
             program: None,
         }
     }

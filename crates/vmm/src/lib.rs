@@ -43,10 +43,13 @@ mod vm;
 mod x86;
 
 pub use config::{
-    Cache, Config, ConfigBuilder, Drive, Interface, Ipv4Settings, MacAddress, RateLimit,
-    TokenBucket,
+    Balloon, Cache, Config, ConfigBuilder, Drive, Entropy, Interface, Ipv4Settings, MacAddress,
+    RateLimit, TokenBucket, Vsock,
 };
-pub use devices::virtio::{DriveStatistics, InterfaceStatistics, Traffic};
+pub use devices::virtio::{
+    BalloonStatistics, DriveStatistics, EntropyStatistics, InterfaceStatistics, Traffic,
+    VsockStatistics,
+};
 pub use error::{Error, Result};
 pub use host::{guest_counters, nmi_verdict, probe};
 pub use lifecycle::Exit;

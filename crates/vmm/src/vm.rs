@@ -1,6 +1,7 @@
 //! Makes a machine from its configuration, and controls it.
 
 mod devices;
+mod small_devices;
 
 use std::fmt;
 use std::io::{self, Write};
@@ -13,7 +14,6 @@ use kvm_ioctls::VmFd;
 use rustix::io::Errno;
 use vm_memory::GuestMemoryMmap;
 
-use crate::devices::virtio::Vsock;
 use crate::devices::{BootSignal, Bus, Legacy};
 use crate::error::{Context, Error, Result};
 use crate::lifecycle::{Exit, Threads, lock};
@@ -21,6 +21,7 @@ use crate::program::{Finished, Session};
 use crate::sandbox::{self, Role};
 use crate::{Config, host, placement, pmu, vcpu, x86};
 use devices::Devices;
+use small_devices::SmallDevices;
 
 /// Connects a machine to its surroundings and starts it. [`Vm::builder`] makes one.
 #[must_use]
@@ -43,6 +44,7 @@ pub struct Vm {
     vcpus: Vec<Vcpu>,
     bus: Arc<Bus>,
     devices: Devices,
+    small_devices: SmallDevices,
     session: Mutex<Option<Session>>,
     plan: pmu::Plan,
     vm: VmFd,
@@ -129,12 +131,10 @@ impl VmBuilder<'_> {
             bus.legacy.console.feed_from(input, &mut threads)?;
         }
         let devices = Devices::attach(config, &vm, &mut bus, &mut threads)?;
-        let mut session = None;
+        let (mut session, mut agent) = (None, None);
         if let Some(job) = &config.job {
             let (ours, devices) = UnixStream::pair().context("create a socket pair")?;
-            let vsock = Vsock::new([(tallyvm_agent::protocol::PORT, devices)])
-                .context("create the vsock device")?;
-            bus.add_virtio(&vm, "vsock", Role::Agent, vsock, &mut threads)?;
+            agent = Some(devices);
             session = Some(Session {
                 job: job.clone(),
                 agent: ours,
@@ -142,6 +142,7 @@ impl VmBuilder<'_> {
                 boot_timeout: self.boot_timeout,
             });
         }
+        let small_devices = SmallDevices::attach(config, agent, &vm, &mut bus, &mut threads)?;
         x86::load(&memory, config, &bus.virtio_slots())?;
 
         let bus = Arc::new(bus);
@@ -160,6 +161,7 @@ impl VmBuilder<'_> {
             vcpus: started,
             bus,
             devices,
+            small_devices,
             session: Mutex::new(session),
             plan,
             vm,

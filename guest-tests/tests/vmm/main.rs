@@ -8,6 +8,7 @@ mod nmi;
 mod program;
 mod puppet;
 mod shell;
+mod small_devices;
 mod switching;
 mod terminal;
 

@@ -169,7 +169,6 @@ impl<'a> Span<'a> {
     }
 
     /// Keeps only the first `length` bytes.
-    #[allow(dead_code, reason = "the devices that need it are to follow")]
     pub fn truncate(&mut self, mut length: usize) {
         let mut kept = 0;
         for Piece(piece) in self.pieces.iter_mut() {

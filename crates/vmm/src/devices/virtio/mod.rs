@@ -1,16 +1,18 @@
 //! Virtio 1.2 devices, over the MMIO transport.
 
+pub mod balloon;
 pub mod block;
 mod chain;
 #[cfg(any(test, feature = "fuzzing"))]
 mod driver;
+pub mod entropy;
 mod interrupt;
 mod limiter;
 mod mmio;
 pub mod net;
 mod registers;
 mod used;
-mod vsock;
+pub mod vsock;
 
 use std::os::fd::BorrowedFd;
 use std::time::Instant;
@@ -18,10 +20,12 @@ use std::time::Instant;
 use virtio_queue::Queue;
 use vm_memory::GuestMemoryMmap;
 
+pub use balloon::{BalloonDevice, BalloonStatistics};
 pub use block::{Block, Disk, DriveStatistics};
+pub use entropy::{EntropyDevice, EntropyStatistics};
 pub use mmio::Transport;
 pub use net::{InterfaceStatistics, Net, Tap, Traffic};
-pub use vsock::Vsock;
+pub use vsock::{VsockDevice, VsockStatistics};
 
 use crate::x86::layout;
 

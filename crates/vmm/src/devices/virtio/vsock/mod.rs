@@ -1,133 +1,125 @@
-//! The socket device (virtio 1.2, section 5.10), for streams that the guest opens.
+//! The socket device (virtio 1.2, section 5.10), for streams in both directions.
 
 mod connection;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod exercise;
 mod packet;
+mod switchboard;
+mod unix;
 
-use std::collections::{BTreeMap, VecDeque};
-use std::io::{Read, Write};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::net::UnixStream;
+use std::os::fd::{BorrowedFd, OwnedFd};
 
-use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
+use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use virtio_queue::{Queue, QueueOwnedT, QueueT};
-use vm_memory::GuestMemoryMmap;
+use vm_memory::{ByteValued, GuestMemoryMmap};
 
+use super::chain::Chain;
 use super::{Device, DriverFault, Next};
-use connection::{Closed, Connection};
-use packet::{Header, Ports};
+use crate::Vsock;
+use crate::error::Result;
+use packet::Header;
+use switchboard::Switchboard;
 
 const MAX_PACKET_DATA: usize = 64 << 10;
-/// A guest that provokes more resets than this, and does not collect them, loses the rest.
-const MAX_PENDING_RESETS: usize = 256;
+/// The most packets in one turn, each way.
+const BATCH: usize = 64;
 
-pub struct Vsock {
-    /// By the host's port. Each takes one connection, so a guest cannot pile them up.
-    listeners: BTreeMap<u32, UnixStream>,
-    connections: BTreeMap<Ports, Connection>,
-    resets: VecDeque<Header>,
-    sockets: OwnedFd,
+/// What has passed through the socket device, the agent's connection included.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct VsockStatistics {
+    /// Connections begun, by either side.
+    pub connections_opened: u64,
+    /// Those of them that are over.
+    pub connections_closed: u64,
+    /// Packets to the guest.
+    pub packets_to_guest: u64,
+    /// The data in them.
+    pub bytes_to_guest: u64,
+    /// Packets from the guest.
+    pub packets_from_guest: u64,
+    /// The data in them.
+    pub bytes_from_guest: u64,
+}
+
+pub struct VsockDevice {
+    guest_cid: u64,
+    switchboard: Switchboard,
+    chain: Chain,
     buffer: Vec<u8>,
 }
 
-impl Vsock {
-    pub fn new(listeners: impl Into<BTreeMap<u32, UnixStream>>) -> std::io::Result<Self> {
-        let (listeners, sockets) = (listeners.into(), epoll::create(CreateFlags::CLOEXEC)?);
-        for socket in listeners.values() {
-            let flags = EventFlags::IN | EventFlags::OUT | EventFlags::ET;
-            epoll::add(&sockets, socket, EventData::new_u64(0), flags)?;
-        }
+impl VsockDevice {
+    /// The guest's first call to the `reserved` port gets that socket. Without `settings` no
+    /// other call is possible.
+    pub fn new(settings: Option<&Vsock>, reserved: Option<(u32, OwnedFd)>) -> Result<Self> {
         Ok(Self {
-            listeners,
-            connections: BTreeMap::new(),
-            resets: VecDeque::new(),
-            sockets,
+            guest_cid: (settings.map_or(Vsock::FIRST_GUEST_CID, |it| it.guest_cid)).into(),
+            switchboard: Switchboard::new(settings.map(|it| it.uds_path.as_path()), reserved)?,
+            chain: Chain::default(),
             buffer: vec![0; MAX_PACKET_DATA],
         })
+    }
+
+    pub fn statistics(&self) -> VsockStatistics {
+        self.switchboard.statistics
     }
 
     fn take_packets(
         &mut self,
         queue: &mut Queue,
         memory: &GuestMemoryMmap,
-    ) -> Result<(), DriverFault> {
-        let chains: Vec<_> = queue.iter(memory)?.collect();
-        for chain in chains {
-            let head = chain.head_index();
-            let mut reader = chain.reader(memory)?;
-            self.take_packet(&reader.read_obj()?, reader);
-            queue.add_used(memory, head, 0)?;
-        }
-        Ok(())
-    }
-
-    fn take_packet(&mut self, header: &Header, data: impl Read) {
-        if (header.src_cid, header.dst_cid) != (packet::GUEST_CID, packet::HOST_CID) {
-            return;
-        }
-        let ports = Ports {
-            host: header.dst_port,
-            guest: header.src_port,
-        };
-        let result = if header.kind != packet::STREAM {
-            Err(Closed)
-        } else if let Some(connection) = self.connections.get_mut(&ports) {
-            connection.receive(header, data)
-        } else if header.op == packet::REQUEST
-            && let Some(socket) = self.listeners.remove(&ports.host)
-        {
-            let connection = Connection::accept(ports, socket.into(), header);
-            self.connections.insert(ports, connection);
-            Ok(())
-        } else {
-            Err(Closed)
-        };
-        if result.is_err() {
-            self.connections.remove(&ports);
-            if header.op != packet::RESET {
-                owe_reset(&mut self.resets, ports);
+    ) -> Result<Next, DriverFault> {
+        for _ in 0..BATCH {
+            let Some(mut buffers) = self.chain.pop(queue, memory)? else {
+                return Ok(Next::Idle);
+            };
+            let mut header = Header::default();
+            buffers.readable.read(header.as_mut_slice())?;
+            if (header.src_cid, header.dst_cid) == (self.guest_cid, packet::HOST_CID) {
+                let data = (self.buffer.get_mut(..header.len as usize))
+                    .and_then(|data| buffers.readable.read(data).ok().and(Some(&*data)));
+                self.switchboard.take_packet(&header, data);
             }
+            queue.add_used(memory, buffers.head, 0)?;
         }
+        Ok(Next::Now)
     }
 
     fn give_packets(
         &mut self,
         queue: &mut Queue,
         memory: &GuestMemoryMmap,
-    ) -> Result<(), DriverFault> {
-        for _ in 0..queue.size() {
-            let chain = queue.iter(memory)?.next();
-            let Some(chain) = chain else { break };
-            let head = chain.head_index();
-            let mut writer = chain.writer(memory)?;
+    ) -> Result<Next, DriverFault> {
+        for _ in 0..BATCH {
+            if !self.switchboard.may_have_packets() {
+                return Ok(Next::Idle);
+            }
+            let Some(mut buffers) = self.chain.pop(queue, memory)? else {
+                return Ok(Next::Idle);
+            };
             // A buffer without room for data would stay at the head of the queue for ever.
-            let room @ 1.. = writer.available_bytes().saturating_sub(size_of::<Header>()) else {
+            let room @ 1.. = buffers.writable.len().saturating_sub(size_of::<Header>()) else {
                 return Err(DriverFault);
             };
             let buffer = &mut self.buffer[..room.min(MAX_PACKET_DATA)];
-            let Some(header) = self.resets.pop_front().or_else(|| {
-                (self.connections.values_mut())
-                    .find_map(|connection| connection.next_packet(buffer))
-            }) else {
+            let Some(mut header) = self.switchboard.next_packet(buffer) else {
                 queue.go_to_previous_position();
-                break;
+                return Ok(Next::Idle);
             };
-            writer.write_obj(header)?;
-            writer.write_all(&buffer[..header.len as usize])?;
-            let written = u32::try_from(writer.bytes_written()).map_err(|_| DriverFault)?;
-            queue.add_used(memory, head, written)?;
+            header.dst_cid = self.guest_cid;
+            let data = &buffer[..header.len as usize];
+            buffers.writable.write(header.as_slice())?;
+            buffers.writable.write(data)?;
+            let written = u32::try_from(size_of::<Header>() + data.len()).or(Err(DriverFault))?;
+            queue.add_used(memory, buffers.head, written)?;
         }
-        Ok(())
+        Ok(Next::Now)
     }
 }
 
-fn owe_reset(resets: &mut VecDeque<Header>, ports: Ports) {
-    if resets.len() < MAX_PENDING_RESETS {
-        resets.push_back(ports.to_guest(packet::RESET));
-    }
-}
-
-impl Device for Vsock {
+impl Device for VsockDevice {
     fn id(&self) -> u32 {
         VIRTIO_ID_VSOCK
     }
@@ -136,46 +128,39 @@ impl Device for Vsock {
         3
     }
 
+    fn features(&self) -> u64 {
+        1 << VIRTIO_RING_F_EVENT_IDX
+    }
+
     fn config_space(&self) -> Vec<u8> {
-        packet::GUEST_CID.to_le_bytes().into()
+        self.guest_cid.to_le_bytes().into()
+    }
+
+    fn host_side(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.switchboard.events())
     }
 
     fn process(
         &mut self,
         queues: &mut [Queue],
         memory: &GuestMemoryMmap,
-        _host_ready: bool,
+        host_ready: bool,
     ) -> Result<Next, DriverFault> {
         let [to_guest, from_guest, _events] = queues else {
             return Err(DriverFault);
         };
-        self.take_packets(from_guest, memory)?;
-        self.connections.retain(|&ports, connection| {
-            (connection.forward())
-                .inspect_err(|Closed| owe_reset(&mut self.resets, ports))
-                .is_ok()
-        });
-        let before = to_guest.next_used();
-        self.give_packets(to_guest, memory)?;
-        Ok(if to_guest.next_used() == before {
-            Next::Idle
-        } else {
-            Next::Now
-        })
-    }
-
-    fn host_side(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.sockets.as_fd())
+        let host_has_more = self.switchboard.attend_to_host(host_ready);
+        let next = self.take_packets(from_guest, memory)?;
+        let next = next.min(self.give_packets(to_guest, memory)?);
+        Ok(if host_has_more { Next::Now } else { next })
     }
 
     fn reset(&mut self) {
-        self.connections.clear();
-        self.resets.clear();
+        self.switchboard.hang_up();
     }
 
     fn close(&mut self) {
-        self.reset();
-        self.listeners.clear();
+        self.switchboard.close();
     }
 }
 

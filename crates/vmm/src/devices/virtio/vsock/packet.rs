@@ -6,7 +6,6 @@
 use vm_memory::ByteValued;
 
 pub const HOST_CID: u64 = 2;
-pub const GUEST_CID: u64 = 3;
 pub const STREAM: u16 = 1;
 
 pub const REQUEST: u16 = 1;
@@ -19,6 +18,7 @@ pub const CREDIT_REQUEST: u16 = 7;
 
 pub const NO_MORE_RECEIVES: u32 = 1;
 pub const NO_MORE_SENDS: u32 = 2;
+pub const CLOSED: u32 = NO_MORE_RECEIVES | NO_MORE_SENDS;
 
 /// Its fields are little-endian, as the host is.
 #[derive(Clone, Copy, Debug, Default)]
@@ -39,6 +39,16 @@ pub struct Header {
 // SAFETY: it is integers without padding, so any bytes make a valid value.
 unsafe impl ByteValued for Header {}
 
+impl Header {
+    /// The connection of a packet that the guest sent.
+    pub fn guests_ports(&self) -> Ports {
+        Ports {
+            host: self.dst_port,
+            guest: self.src_port,
+        }
+    }
+}
+
 /// What tells one connection from another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Ports {
@@ -47,10 +57,10 @@ pub struct Ports {
 }
 
 impl Ports {
+    /// The device fills in the guest's CID.
     pub fn to_guest(self, op: u16) -> Header {
         Header {
             src_cid: HOST_CID,
-            dst_cid: GUEST_CID,
             src_port: self.host,
             dst_port: self.guest,
             kind: STREAM,

@@ -1,262 +1,312 @@
-//! These play the guest's driver, through the transport's registers.
-
 #![allow(clippy::cast_possible_truncation)]
 
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Read, Write};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::{fs, iter};
 
-use virtio_bindings::virtio_config::VIRTIO_CONFIG_S_NEEDS_RESET;
-use virtio_bindings::virtio_mmio::*;
-use virtio_queue::desc::split::Descriptor;
-use vm_memory::{ByteValued, Bytes, GuestAddress};
+use rustix::process::{Resource, getrlimit, setrlimit};
+use virtio_bindings::virtio_mmio::VIRTIO_MMIO_CONFIG;
 
-use super::connection::WINDOW;
+use super::exercise::*;
+use super::packet::*;
+use super::switchboard::{MAX_CONNECTIONS, MAX_PENDING_RESETS, WIDE_WINDOW};
 use super::*;
-use crate::devices::event;
-use crate::devices::virtio::{Slot, Transport};
+use crate::devices::virtio::driver::{MEMORY, for_each_seed};
 
-const PORT: u32 = 7;
-const RX: usize = 0;
-const TX: usize = 1;
-const MEMORY: u64 = 1 << 20;
-const RX_BUFFER: u64 = 0x1_0000;
-const TX_BUFFER: u64 = 0x2_0000;
-const NEXT: u16 = 1;
-const WRITE: u16 = 2;
+const PORTS: Ports = Ports {
+    host: LISTENING,
+    guest: 9,
+};
 
-struct Driver {
-    transport: Transport<Vsock>,
-    memory: GuestMemoryMmap,
-    host: UnixStream,
-    offered: [u16; 2],
-}
+impl Rig {
+    fn connect(&mut self, ports: Ports, window: u32) -> UnixStream {
+        self.send(header(ports, REQUEST, window), &[]);
+        assert_eq!(self.replies(), [(RESPONSE, 0, vec![])]);
+        self.accept().unwrap()
+    }
 
-/// A queue's descriptors, with its available ring 0x1000 and its used ring 0x2000 further on.
-fn ring(queue: usize) -> u64 {
-    0x1000 + 0x3000 * queue as u64
-}
+    fn shut_down(&mut self, flags: u32) {
+        let shutdown = header(PORTS, SHUTDOWN, 100);
+        self.send(Header { flags, ..shutdown }, &[]);
+    }
 
-fn header(op: u16, window: u32) -> Header {
-    Header {
-        src_cid: packet::GUEST_CID,
-        dst_cid: packet::HOST_CID,
-        dst_port: PORT,
-        kind: packet::STREAM,
-        op,
-        buf_alloc: window,
-        ..Default::default()
+    /// The operation, flags and data of each packet that waits for the guest.
+    fn replies(&mut self) -> Vec<(u16, u32, Vec<u8>)> {
+        let packets = iter::from_fn(|| self.receive());
+        Vec::from_iter(packets.map(|(header, data)| (header.op, header.flags, data)))
     }
 }
 
-impl Driver {
-    fn connected(window: u32) -> Self {
-        let memory = crate::x86::memory::allocate(MEMORY).unwrap();
-        let (host, device) = UnixStream::pair().unwrap();
-        host.set_nonblocking(true).unwrap();
-        let vsock = Vsock::new([(PORT, device)]).unwrap();
-        let mut driver = Self {
-            transport: Transport::new(Slot::FIRST, vsock, memory.clone(), event().unwrap())
-                .unwrap(),
-            memory,
-            host,
-            offered: [0; 2],
-        };
-        driver.set(VIRTIO_MMIO_DRIVER_FEATURES_SEL, 1);
-        driver.set(VIRTIO_MMIO_DRIVER_FEATURES, 1);
-        for queue in [RX, TX] {
-            driver.set(VIRTIO_MMIO_QUEUE_SEL, queue as u32);
-            driver.set(VIRTIO_MMIO_QUEUE_DESC_LOW, ring(queue) as u32);
-            driver.set(VIRTIO_MMIO_QUEUE_AVAIL_LOW, ring(queue) as u32 + 0x1000);
-            driver.set(VIRTIO_MMIO_QUEUE_USED_LOW, ring(queue) as u32 + 0x2000);
-            driver.set(VIRTIO_MMIO_QUEUE_READY, 1);
-        }
-        driver.set(VIRTIO_MMIO_STATUS, 0xf);
-        driver.send(header(packet::REQUEST, window), &[]);
-        assert_eq!(driver.receive(), Some((packet::RESPONSE, vec![])));
-        driver
-    }
+fn connected(window: u32) -> (Rig, UnixStream) {
+    let mut rig = Rig::new();
+    let host = rig.connect(PORTS, window);
+    (rig, host)
+}
 
-    fn set(&self, register: u32, value: u32) {
-        self.transport.write(register, &value.to_le_bytes());
-    }
-
-    fn needs_reset(&self) -> bool {
-        let mut status = [0; 4];
-        self.transport.read(VIRTIO_MMIO_STATUS, &mut status);
-        u32::from_le_bytes(status) & VIRTIO_CONFIG_S_NEEDS_RESET != 0
-    }
-
-    fn put(&self, address: u64, bytes: &[u8]) {
-        self.memory
-            .write_slice(bytes, GuestAddress(address))
-            .unwrap();
-    }
-
-    /// Every chain starts at descriptor 0, which is what the zeroed available ring says.
-    fn offer(&mut self, queue: usize, chain: &[Descriptor]) {
-        for (index, descriptor) in (0..).zip(chain) {
-            self.put(ring(queue) + 16 * index, descriptor.as_slice());
-        }
-        self.offered[queue] += 1;
-        self.put(ring(queue) + 0x1002, &self.offered[queue].to_le_bytes());
-    }
-
-    /// Splits the data over two descriptors, as Linux does with a large packet.
-    fn send(&mut self, header: Header, data: &[u8]) {
-        let (size, len) = (size_of::<Header>() as u32, data.len() as u32);
-        self.put(
-            TX_BUFFER,
-            &[Header { len, ..header }.as_slice(), data].concat(),
-        );
-        let at = |offset: u32| TX_BUFFER + u64::from(offset);
-        let chain = [
-            Descriptor::new(at(0), size, NEXT, 1),
-            Descriptor::new(at(size), len / 2, NEXT, 2),
-            Descriptor::new(at(size + len / 2), len - len / 2, 0, 0),
-        ];
-        self.offer(TX, &chain);
-        self.transport.process(true);
-    }
-
-    fn receive(&mut self) -> Option<(u16, Vec<u8>)> {
-        self.offer(RX, &[Descriptor::new(RX_BUFFER, 4096, WRITE, 0)]);
-        if self.transport.process(true) == Next::Idle {
-            self.offered[RX] -= 1;
-            self.put(ring(RX) + 0x1002, &self.offered[RX].to_le_bytes());
-            return None;
-        }
-        let header: Header = self.memory.read_obj(GuestAddress(RX_BUFFER)).unwrap();
-        let mut data = vec![0; header.len as usize];
-        let address = GuestAddress(RX_BUFFER + size_of::<Header>() as u64);
-        self.memory.read_slice(&mut data, address).unwrap();
-        Some((header.op, data))
-    }
-
-    /// What has reached the host's socket, and whether its end has.
-    fn drain(&mut self) -> (Vec<u8>, bool) {
-        let mut bytes = Vec::new();
-        let result = self.host.read_to_end(&mut bytes);
-        (
-            bytes,
-            !result.is_err_and(|error| error.kind() == ErrorKind::WouldBlock),
-        )
-    }
+/// What has reached the host's socket, and whether its end has.
+fn drain(mut socket: &UnixStream) -> (Vec<u8>, bool) {
+    let mut bytes = Vec::new();
+    let result = socket.read_to_end(&mut bytes);
+    let is_open = result.is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
+    (bytes, !is_open)
 }
 
 #[test]
-fn data_flows_both_ways_and_then_the_end_does() {
-    let mut driver = Driver::connected(100);
-    driver.host.write_all(b"question").unwrap();
-    assert_eq!(driver.receive(), Some((packet::DATA, b"question".into())));
-    driver.send(header(packet::DATA, 100), b"answer");
-    assert_eq!(driver.drain(), (b"answer".into(), false));
+fn the_guest_calls_the_socket_named_for_the_port() {
+    let (mut rig, mut host) = connected(100);
+    assert_eq!(rig.driver.get(VIRTIO_MMIO_CONFIG), CID);
+    host.write_all(b"question").unwrap();
+    assert_eq!(rig.replies(), [(DATA, 0, b"question".into())]);
+    rig.send(header(PORTS, DATA, 100), b"answer");
+    assert_eq!(drain(&host), (b"answer".into(), false));
+    rig.shut_down(CLOSED);
+    assert_eq!(drain(&host), (vec![], true));
+    assert_eq!(rig.replies(), [(RESET, 0, vec![])]);
 
-    let flags = packet::NO_MORE_SENDS | packet::NO_MORE_RECEIVES;
-    driver.send(
-        Header {
-            flags,
-            ..header(packet::SHUTDOWN, 100)
-        },
-        &[],
-    );
-    assert_eq!(driver.drain(), (vec![], true));
-    assert_eq!(driver.receive(), Some((packet::RESET, vec![])));
+    rig.send(header(Ports { host: 5, ..PORTS }, REQUEST, 100), &[]);
+    assert_eq!(rig.replies(), [(RESET, 0, vec![])]);
+}
+
+#[test]
+fn the_reserved_port_takes_one_call() {
+    let mut rig = Rig::new();
+    let ports = |guest| Ports {
+        host: RESERVED,
+        guest,
+    };
+    for (guest, reply) in [(1, RESPONSE), (2, RESET)] {
+        rig.send(header(ports(guest), REQUEST, 100), &[]);
+        assert_eq!(rig.replies(), [(reply, 0, vec![])]);
+    }
+    rig.send(header(ports(1), DATA, 100), b"hello");
+    assert_eq!(drain(&rig.reserved), (b"hello".into(), false));
+}
+
+#[test]
+fn the_host_names_a_port_and_hears_whether_the_guest_took_the_call() {
+    let mut rig = Rig::new();
+    let mut host = rig.call(b"conn");
+    assert_eq!(rig.replies(), []);
+    host.write_all(b"ect 52\r\nearly").unwrap();
+    let (request, _) = rig.receive().unwrap();
+    let (op, port) = (request.op, request.dst_port);
+    assert_eq!((op, port), (REQUEST, 52));
+    assert_eq!(drain(&host), (vec![], false));
+    let ports = |host| Ports { host, guest: 52 };
+    rig.send(header(ports(request.src_port), RESPONSE, 100), &[]);
+    assert_eq!(drain(&host), (b"OK 1073741824\n".into(), false));
+    assert_eq!(rig.replies(), [(DATA, 0, b"early".into())]);
+
+    let refused = rig.call(b"CONNECT 52\n");
+    let (request, _) = rig.receive().unwrap();
+    rig.send(header(ports(request.src_port), RESET, 0), &[]);
+    assert_eq!(drain(&refused), (vec![], true));
+    assert_eq!(rig.replies(), []);
+}
+
+#[test]
+fn a_caller_that_says_anything_else_is_hung_up_on() {
+    let mut rig = Rig::new();
+    for greeting in [
+        &b"CONNECT\n"[..],
+        b"CONNECT -1\n",
+        b"CONNECT 4294967295\n",
+        b"CONNECT 4294967296\n",
+        b"LISTEN 52\n",
+        b"\xff 52\n",
+        &[b' '; 32],
+    ] {
+        assert_eq!(drain(&rig.call(greeting)), (vec![], true), "{greeting:?}");
+    }
+    assert_eq!(rig.replies(), []);
+}
+
+#[test]
+fn each_direction_can_end_by_itself() {
+    let (mut rig, host) = connected(100);
+    host.shutdown(Shutdown::Write).unwrap();
+    assert_eq!(rig.replies(), [(SHUTDOWN, NO_MORE_SENDS, vec![])]);
+    rig.send(header(PORTS, DATA, 100), b"late");
+    assert_eq!(drain(&host), (b"late".into(), false));
+    drop(host);
+    assert_eq!(rig.replies(), [(SHUTDOWN, CLOSED, vec![])]);
+
+    let mut host = rig.connect(PORTS, 100);
+    rig.shut_down(NO_MORE_SENDS);
+    assert_eq!(drain(&host), (vec![], true));
+    host.write_all(b"late").unwrap();
+    assert_eq!(rig.replies(), [(DATA, 0, b"late".into())]);
+}
+
+#[test]
+fn the_hosts_last_words_reach_a_guest_that_is_still_talking() {
+    let (mut rig, mut host) = connected(100);
+    rig.send(header(PORTS, DATA, 100), b"unread");
+    host.write_all(b"goodbye").unwrap();
+    host.shutdown(Shutdown::Both).unwrap();
+    rig.send(header(PORTS, DATA, 100), b"more");
+    let expected = [(DATA, 0, b"goodbye".into()), (SHUTDOWN, CLOSED, vec![])];
+    assert_eq!(rig.replies(), expected);
+}
+
+#[test]
+fn a_slow_reader_gets_all_that_the_guest_sent_before_its_reset() {
+    let (mut rig, host) = connected(WIDE_WINDOW);
+    for _ in 0..6 {
+        rig.send(header(PORTS, DATA, WIDE_WINDOW), &[7; 64 << 10]);
+    }
+    rig.send(header(PORTS, RESET, 0), &[]);
+    let (early, _) = drain(&host);
+    rig.driver.settle();
+    let (late, has_ended) = drain(&host);
+    assert!(!late.is_empty() && has_ended);
+    assert_eq!(early.len() + late.len(), 6 * (64 << 10));
 }
 
 #[test]
 fn the_host_sends_no_more_than_the_guests_window() {
-    let mut driver = Driver::connected(4);
-    driver.host.write_all(b"abcdefgh").unwrap();
-    assert_eq!(driver.receive(), Some((packet::DATA, b"abcd".into())));
-    assert_eq!(driver.receive(), None);
-    driver.send(
-        Header {
-            fwd_cnt: 3,
-            ..header(packet::CREDIT_UPDATE, 4)
+    let (mut rig, mut host) = connected(4);
+    host.write_all(b"abcdefgh").unwrap();
+    let asking = (CREDIT_REQUEST, 0, vec![]);
+    assert_eq!(rig.replies(), [(DATA, 0, b"abcd".into()), asking.clone()]);
+    let mut update = header(PORTS, CREDIT_UPDATE, 4);
+    update.fwd_cnt = 3;
+    rig.send(update, &[]);
+    assert_eq!(rig.replies(), [(DATA, 0, b"efg".into()), asking]);
+}
+
+#[test]
+fn a_busy_connection_does_not_starve_another() {
+    let (mut rig, mut busy) = connected(1 << 20);
+    let mut quiet = rig.connect(Ports { guest: 10, ..PORTS }, 100);
+    busy.write_all(&[0; 100_000]).unwrap();
+    quiet.write_all(b"me too").unwrap();
+    assert!(rig.replies()[..2].contains(&(DATA, 0, b"me too".into())));
+}
+
+#[test]
+fn a_guest_that_breaks_a_connections_rules_loses_only_that_one() {
+    let misdeeds: [fn(&mut Rig); 5] = [
+        |rig| (0..16).for_each(|_| rig.send(header(PORTS, DATA, 100), &[0; 64 << 10])),
+        |rig| rig.send(header(PORTS, DATA, 100), &[0; (64 << 10) + 1]),
+        |rig| rig.send(header(PORTS, RESPONSE, 100), &[]),
+        |rig| rig.send(header(PORTS, 99, 100), &[]),
+        |rig| {
+            let data = header(PORTS, DATA, 100);
+            rig.send_as_it_is(Header { len: 6, ..data }, b"short");
         },
-        &[],
-    );
-    assert_eq!(driver.receive(), Some((packet::DATA, b"efg".into())));
+    ];
+    let mut rig = Rig::new();
+    let bystander = rig.connect(Ports { guest: 10, ..PORTS }, 100);
+    for misdeed in misdeeds {
+        let host = rig.connect(PORTS, 100);
+        misdeed(&mut rig);
+        assert!(rig.replies().contains(&(RESET, 0, vec![])) && drain(&host).1);
+    }
+    assert!(!drain(&bystander).1);
 }
 
 #[test]
-fn a_guest_that_ignores_our_window_is_cut_off() {
-    let mut driver = Driver::connected(WINDOW);
-    for _ in 0..256 {
-        driver.send(header(packet::DATA, WINDOW), &[0; 64 << 10]);
+fn floods_of_calls_are_refused_past_the_limit() {
+    let mut files = getrlimit(Resource::Nofile);
+    files.current = files.maximum;
+    setrlimit(Resource::Nofile, files).unwrap();
+    let mut rig = Rig::new();
+    let mut hosts = Vec::new();
+    for guest in 0..2000 {
+        rig.send(header(Ports { guest, ..PORTS }, REQUEST, 100), &[]);
+        hosts.extend(rig.accept());
     }
-    assert_eq!(driver.receive(), Some((packet::RESET, vec![])));
-    assert!(driver.drain().1);
-}
+    assert_eq!(hosts.len(), MAX_CONNECTIONS);
+    assert_eq!(drain(&rig.call(b"CONNECT 52\n")), (vec![], true));
+    let replies = Vec::from_iter(iter::from_fn(|| Some(rig.receive()?.0)));
+    assert_eq!(replies.len(), MAX_CONNECTIONS + MAX_PENDING_RESETS);
+    let windows: u32 = replies.iter().map(|reply| reply.buf_alloc).sum();
+    assert!(windows < 67 << 20);
 
-#[test]
-fn a_flood_of_requests_is_refused_in_bounded_memory() {
-    let mut driver = Driver::connected(WINDOW);
-    for src_port in 1..2000 {
-        driver.send(
-            Header {
-                src_port,
-                ..header(packet::REQUEST, WINDOW)
-            },
-            &[],
-        );
-    }
-    let replies: Vec<_> = std::iter::from_fn(|| driver.receive()).collect();
-    assert_eq!(replies, vec![(packet::RESET, vec![]); MAX_PENDING_RESETS]);
-    assert!(!driver.drain().1);
+    // A place is free again once the guest has heard that the host hung up.
+    hosts.pop().unwrap().shutdown(Shutdown::Both).unwrap();
+    assert_eq!(rig.replies(), [(SHUTDOWN, CLOSED, vec![])]);
+    let guest = 2000;
+    rig.connect(Ports { guest, ..PORTS }, 100);
 }
 
 #[test]
 fn a_bad_descriptor_stops_the_device_and_ends_its_connections() {
-    for (queue, descriptor) in [
-        (TX, Descriptor::new(MEMORY, 64, 0, 0)),
-        (TX, Descriptor::new(u64::MAX, 64, 0, 0)),
-        (TX, Descriptor::new(TX_BUFFER, 0, NEXT, 0)),
-        (RX, Descriptor::new(RX_BUFFER, 44, WRITE, 0)),
-        (RX, Descriptor::new(RX_BUFFER, 4096, 0, 0)),
+    for (queue, buffer) in [
+        (TX, (MEMORY, 64, false)),
+        (TX, (u64::MAX, 64, false)),
+        (TX, (TX_BUFFER, 43, false)),
+        (RX, (RX_BUFFER, 44, true)),
+        (RX, (RX_BUFFER, 4096, false)),
     ] {
-        let mut driver = Driver::connected(WINDOW);
-        driver.offer(queue, &[descriptor]);
-        driver.transport.process(true);
-        assert!(driver.needs_reset() && driver.drain().1, "{descriptor:?}");
-        driver.set(VIRTIO_MMIO_STATUS, 0);
-        assert!(!driver.needs_reset());
+        let mut rig = Rig::new();
+        rig.send(header(PORTS, REQUEST, 100), &[]);
+        rig.driver.offer(queue, &[buffer]);
+        rig.driver.settle();
+        let host = rig.accept().unwrap();
+        assert!(rig.driver.needs_reset() && drain(&host).1, "{buffer:?}");
+        rig.driver.restart();
+        rig.connect(PORTS, 100);
     }
 }
 
 #[test]
-fn the_device_comes_to_rest_after_anything_a_driver_does() {
-    for seed in 0..500 {
+fn only_a_dead_socket_is_replaced() {
+    let rig = Rig::new();
+    let listen = || Vsock::new(&rig.path).probe();
+    let refusal = || listen().unwrap_err().to_string();
+    assert!(refusal().ends_with("remove it, or choose another path"));
+    rig.driver.transport.update(VsockDevice::close);
+    listen().unwrap();
+    assert!(!rig.path.exists());
+    fs::write(&rig.path, "precious").unwrap();
+    assert!(refusal().ends_with("remove it, or choose another path"));
+    assert_eq!(fs::read(&rig.path).unwrap(), b"precious");
+}
+
+#[test]
+fn streams_arrive_whole_however_the_two_sides_take_turns() {
+    const LENGTH: usize = 600_000;
+    for seed in 0..10 {
         let mut random = fastrand::Rng::with_seed(seed);
-        // Small numbers are the meaningful ones, so every magnitude is equally likely.
-        let mut number = || random.u64(..) >> random.u32(..64);
-        let mut driver = Driver::connected(WINDOW);
-        for _ in 0..30 {
-            let queue = number() as usize % 2;
-            match number() % 8 {
-                0 => driver.set(number() as u32 % 0x44 * 4, number() as u32),
-                1 => driver
-                    .transport
-                    .read(number() as u32, &mut [0; 8][..number() as usize % 9]),
-                2 => driver.put(ring(queue) + number() % 3 * 0x1000, &number().to_le_bytes()),
-                3 => {
-                    let (flags, next) = (number() as u16 % 8, number() as u16);
-                    driver.offer(
-                        queue,
-                        &[Descriptor::new(number(), number() as u32, flags, next)],
-                    );
+        let mut stream = vec![0; LENGTH];
+        random.fill(&mut stream);
+        let window = random.u32(2000..300_000);
+        let (mut rig, mut host) = connected(window);
+        let (mut host_sent, mut guest_sent, mut limit) = (0, 0, WIDE_WINDOW as usize);
+        let (mut host_got, mut guest_got) = (Vec::new(), Vec::new());
+        let is_done = (0..50_000).any(|_| {
+            let mut packet = header(PORTS, DATA, window);
+            packet.fwd_cnt = guest_got.len() as u32;
+            let size = random.usize(..64 << 10);
+            match random.u8(..8) {
+                0 => {
+                    let rest = &stream[host_sent..LENGTH.min(host_sent + size)];
+                    host_sent += host.write(rest).unwrap_or(0);
                 }
-                4 => driver.offer(RX, &[Descriptor::new(RX_BUFFER, 4096, WRITE, 0)]),
-                5 => _ = driver.host.write(&[1; 5000]),
+                1 => _ = (&host).take(size as u64).read_to_end(&mut host_got),
+                2 | 3 => {
+                    let end = (guest_sent + size).min(limit).min(LENGTH);
+                    rig.send(packet, &stream[guest_sent..end]);
+                    guest_sent = end;
+                }
                 _ => {
-                    let mut header = header(number() as u16 % 9, number() as u32);
-                    (header.fwd_cnt, header.flags) = (number() as u32, number() as u32);
-                    driver.send(header, &vec![0; number() as usize % 9000]);
+                    if let Some((header, data)) = rig.receive() {
+                        limit = (header.fwd_cnt + header.buf_alloc) as usize;
+                        guest_got.extend(data);
+                    }
                 }
             }
-            assert!(
-                (0..4).any(|_| driver.transport.process(true) == Next::Idle),
-                "seed {seed}"
-            );
-        }
+            host_got.len() == LENGTH && guest_got.len() == LENGTH
+        });
+        let is_whole = is_done && host_got == stream && guest_got == stream;
+        assert!(is_whole, "seed {seed}");
     }
+}
+
+#[test]
+fn the_device_stays_within_its_bounds_whatever_either_side_does() {
+    for_each_seed(300, exercise);
 }

@@ -1,0 +1,311 @@
+//! Keeps the connections, and takes packets and the host's events to them.
+//!
+//! A packet or an event costs the same however many other connections there are.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::mem::MaybeUninit;
+use std::ops::Bound::{Excluded, Unbounded};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::io::Errno;
+
+use super::connection::{Broken, Connection};
+use super::packet::{self, Header, Ports};
+use super::unix::{self, BadGreeting, Caller};
+use crate::VsockStatistics;
+use crate::error::{Context, Result};
+
+/// Firecracker's limit. Callers who have yet to name a port count too.
+pub const MAX_CONNECTIONS: usize = 1023;
+/// A guest that provokes more resets than this, and does not collect them, loses the rest.
+pub const MAX_PENDING_RESETS: usize = 256;
+
+/// A wide window is quicker, and giving only a few of them bounds the memory.
+pub const WIDE_WINDOW: u32 = 256 << 10;
+const WIDE_WINDOWS: usize = 16;
+const NARROW_WINDOW: u32 = 64 << 10;
+
+/// The most sockets to attend to, and the most calls to accept, in one turn.
+const BATCH: usize = 64;
+/// The host's calls come from the ports between this and twice as much, as with Firecracker.
+const FIRST_CALLER_PORT: u32 = 1 << 30;
+/// No connection has this port, so it marks the other sockets' events.
+const ANY_PORT: u32 = u32::MAX;
+const LISTENER: Ports = Ports {
+    host: ANY_PORT,
+    guest: ANY_PORT,
+};
+const INPUT: EventFlags = EventFlags::IN.union(EventFlags::ET);
+
+pub struct Switchboard {
+    epoll: OwnedFd,
+    has_events: bool,
+    listener: Option<(OwnedFd, PathBuf)>,
+    has_calls: bool,
+    /// A socket for the guest's first call to this port.
+    reserved: Option<(u32, OwnedFd)>,
+    /// By the host's port that each will have.
+    callers: BTreeMap<u32, Caller>,
+    calls: u32,
+    connections: BTreeMap<Ports, Connection>,
+    /// The connections that may have a packet for the guest. They take turns.
+    ready: BTreeSet<Ports>,
+    last_served: Ports,
+    resets: VecDeque<Ports>,
+    pub statistics: VsockStatistics,
+}
+
+impl Switchboard {
+    pub fn new(path: Option<&Path>, reserved: Option<(u32, OwnedFd)>) -> Result<Self> {
+        let epoll = epoll::create(CreateFlags::CLOEXEC).context("create an epoll descriptor")?;
+        let listen = |path: &Path| -> Result<_> {
+            let listener = unix::listen(path).file_context("listen for vsock calls at", path)?;
+            epoll::add(&epoll, &listener, token(LISTENER), INPUT).context("watch a socket")?;
+            Ok((listener, path.into()))
+        };
+        Ok(Self {
+            listener: path.map(listen).transpose()?,
+            epoll,
+            has_events: false,
+            has_calls: false,
+            reserved,
+            callers: BTreeMap::new(),
+            calls: 0,
+            connections: BTreeMap::new(),
+            ready: BTreeSet::new(),
+            last_served: LISTENER,
+            resets: VecDeque::new(),
+            statistics: VsockStatistics::default(),
+        })
+    }
+
+    /// Readable when `attend_to_host` has something to do.
+    pub fn events(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+
+    /// Returns whether work is left.
+    pub fn attend_to_host(&mut self, has_new_events: bool) -> bool {
+        if self.has_events || has_new_events {
+            let (mut room, at_once) = ([MaybeUninit::uninit(); BATCH], Timespec::default());
+            let waited = epoll::wait(&self.epoll, &mut room, Some(&at_once));
+            let events = waited.map_or(&[][..], |(events, _)| events);
+            self.has_events = events.len() == BATCH;
+            for event in events {
+                match ports(event.data) {
+                    LISTENER => self.has_calls = true,
+                    Ports {
+                        host,
+                        guest: ANY_PORT,
+                    } => self.hear_caller(host),
+                    ports => self.change(ports, |connection| connection.notice(event.flags)),
+                }
+            }
+        }
+        let has_more_calls = self.has_calls && (0..BATCH).all(|_| self.accept_call());
+        self.has_events || has_more_calls
+    }
+
+    /// Takes a packet from the guest. Its data is `None` if it is not all there.
+    pub fn take_packet(&mut self, header: &Header, data: Option<&[u8]>) {
+        let ports = header.guests_ports();
+        self.statistics.packets_from_guest += 1;
+        self.statistics.bytes_from_guest += data.map_or(0, |data| data.len() as u64);
+        let outcome = match data {
+            _ if header.kind != packet::STREAM => Err(Broken),
+            _ if self.connections.contains_key(&ports) => {
+                return self.change(ports, |it| it.receive(header, data.ok_or(Broken)?));
+            }
+            Some(_) if header.op == packet::REQUEST => self.call_host(header),
+            _ => Err(Broken),
+        };
+        if outcome.is_err() && header.op != packet::RESET {
+            self.reset(ports);
+        }
+    }
+
+    pub fn may_have_packets(&self) -> bool {
+        !self.resets.is_empty() || !self.ready.is_empty()
+    }
+
+    /// The next packet for the guest, if there is one. Its data goes into `buffer`.
+    pub fn next_packet(&mut self, buffer: &mut [u8]) -> Option<Header> {
+        let header = match self.resets.pop_front() {
+            Some(ports) => ports.to_guest(packet::RESET),
+            None => self.next_from_connections(buffer)?,
+        };
+        self.statistics.packets_to_guest += 1;
+        self.statistics.bytes_to_guest += u64::from(header.len);
+        Some(header)
+    }
+
+    /// Ends the connections, of which a driver that starts afresh knows nothing.
+    pub fn hang_up(&mut self) {
+        self.statistics.connections_closed += self.connections.len() as u64;
+        self.connections.clear();
+        self.ready.clear();
+        self.resets.clear();
+    }
+
+    pub fn close(&mut self) {
+        self.hang_up();
+        self.callers.clear();
+        (self.listener, self.reserved) = (None, None);
+    }
+
+    fn next_from_connections(&mut self, buffer: &mut [u8]) -> Option<Header> {
+        loop {
+            let mut later = self.ready.range((Excluded(self.last_served), Unbounded));
+            let ports = *later.next().or(self.ready.first())?;
+            self.last_served = ports;
+            let connection = self.connections.get_mut(&ports)?;
+            let Some(header) = connection.next_packet(buffer) else {
+                self.ready.remove(&ports);
+                continue;
+            };
+            if connection.is_over() {
+                self.forget(ports);
+            }
+            return Some(header);
+        }
+    }
+
+    fn is_full(&self) -> bool {
+        self.connections.len() + self.callers.len() >= MAX_CONNECTIONS
+    }
+
+    fn window(&self) -> u32 {
+        if self.connections.len() < WIDE_WINDOWS {
+            WIDE_WINDOW
+        } else {
+            NARROW_WINDOW
+        }
+    }
+
+    /// Returns whether to try again. Without a descriptor to spare, calls wait for a later turn.
+    fn accept_call(&mut self) -> bool {
+        let Some((listener, _)) = &self.listener else {
+            return false;
+        };
+        let socket = match rustix::net::accept_with(listener, unix::FLAGS) {
+            Ok(socket) => socket,
+            Err(errno) => {
+                self.has_calls = errno != Errno::AGAIN;
+                return false;
+            }
+        };
+        let host = FIRST_CALLER_PORT + self.calls % FIRST_CALLER_PORT;
+        self.calls = self.calls.wrapping_add(1);
+        let guest = ANY_PORT;
+        if !self.is_full()
+            && epoll::add(&self.epoll, &socket, token(Ports { host, guest }), INPUT).is_ok()
+        {
+            self.callers.insert(host, Caller::new(socket));
+            self.hear_caller(host);
+        }
+        true
+    }
+
+    fn hear_caller(&mut self, host: u32) {
+        let Some(mut caller) = self.callers.remove(&host) else {
+            return;
+        };
+        let ports = match caller.read_greeting() {
+            Ok(None) => return drop(self.callers.insert(host, caller)),
+            Ok(Some(ANY_PORT)) | Err(BadGreeting) => return,
+            Ok(Some(guest)) => Ports { host, guest },
+        };
+        if !self.connections.contains_key(&ports)
+            && epoll::modify(&self.epoll, &caller.socket, token(ports), INPUT).is_ok()
+        {
+            let connection = Connection::from_host(ports, caller.socket, self.window());
+            self.add(ports, connection);
+        }
+    }
+
+    fn call_host(&mut self, request: &Header) -> Result<(), Broken> {
+        let ports = request.guests_ports();
+        if self.is_full() || ports.guest == ANY_PORT {
+            return Err(Broken);
+        }
+        let reserved = self.reserved.take_if(|(port, _)| *port == ports.host);
+        let socket = match (reserved, &self.listener) {
+            (Some((_, socket)), _) => socket,
+            (None, Some((_, path))) => unix::connect_to_port(path, ports.host).or(Err(Broken))?,
+            (None, None) => return Err(Broken),
+        };
+        epoll::add(&self.epoll, &socket, token(ports), INPUT).or(Err(Broken))?;
+        self.add(
+            ports,
+            Connection::from_guest(request, socket, self.window()),
+        );
+        Ok(())
+    }
+
+    fn add(&mut self, ports: Ports, connection: Connection) {
+        self.connections.insert(ports, connection);
+        self.ready.insert(ports);
+        self.statistics.connections_opened += 1;
+    }
+
+    /// Does something to a connection, and sees to what follows from it.
+    fn change(&mut self, ports: Ports, act: impl FnOnce(&mut Connection) -> Result<(), Broken>) {
+        let Some(connection) = self.connections.get_mut(&ports) else {
+            return;
+        };
+        let interest = |connection: &Connection| match connection.backlog() {
+            0 => INPUT,
+            _ => INPUT | EventFlags::OUT,
+        };
+        let before = interest(connection);
+        let outcome = act(connection).and_then(|()| match interest(connection) {
+            same if same == before => Ok(()),
+            new => {
+                epoll::modify(&self.epoll, connection.socket(), token(ports), new).or(Err(Broken))
+            }
+        });
+        match outcome {
+            Ok(()) if connection.is_over() => self.forget(ports),
+            Ok(()) => _ = self.ready.insert(ports),
+            Err(Broken) => self.reset(ports),
+        }
+    }
+
+    fn reset(&mut self, ports: Ports) {
+        self.forget(ports);
+        if self.resets.len() < MAX_PENDING_RESETS {
+            self.resets.push_back(ports);
+        }
+    }
+
+    fn forget(&mut self, ports: Ports) {
+        self.ready.remove(&ports);
+        let connection = self.connections.remove(&ports);
+        self.statistics.connections_closed += u64::from(connection.is_some());
+    }
+
+    #[cfg(any(test, feature = "fuzzing"))]
+    pub fn assert_bounds(&self) {
+        let is_known = |ports| self.connections.contains_key(ports);
+        assert!(self.ready.iter().all(is_known) && self.resets.len() <= MAX_PENDING_RESETS);
+        assert!(self.connections.len() + self.callers.len() <= MAX_CONNECTIONS);
+        assert!((self.connections.values()).all(|it| it.backlog() <= WIDE_WINDOW as usize));
+        let open = self.statistics.connections_opened - self.statistics.connections_closed;
+        assert_eq!(open, self.connections.len() as u64);
+    }
+}
+
+fn token(ports: Ports) -> EventData {
+    EventData::new_u64(u64::from(ports.host) << 32 | u64::from(ports.guest))
+}
+
+#[expect(clippy::cast_possible_truncation, reason = "it splits the value")]
+fn ports(token: EventData) -> Ports {
+    Ports {
+        host: (token.u64() >> 32) as u32,
+        guest: token.u64() as u32,
+    }
+}

@@ -1,0 +1,149 @@
+//! vsock, entropy and the balloon, with Linux's own drivers and in the sandbox.
+
+use std::io::{self, BufRead, BufReader, PipeReader, PipeWriter, Read, Write};
+use std::net::Shutdown;
+use std::os::fd::AsFd;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::time::Duration;
+use std::{env, thread};
+
+use tallyvm::{Balloon, BalloonStatistics, Config, Entropy, Program, TokenBucket, Vm, Vsock};
+use tallyvm_guest_tests::on_host;
+
+use crate::amd;
+use crate::library::status_field;
+
+/// A shell in the guest.
+struct Shell(PipeWriter, BufReader<PipeReader>);
+
+impl Shell {
+    /// Runs a command that prints one line.
+    fn ask(&mut self, command: &str) -> String {
+        writeln!(self.0, "{command}").unwrap();
+        let mut line = String::new();
+        self.1.read_line(&mut line).unwrap();
+        line.trim().into()
+    }
+}
+
+#[test]
+fn linux_uses_vsock_entropy_and_the_balloon() {
+    on_host(amd(), || {
+        let mut vsock = Vsock::new("v.sock");
+        vsock.guest_cid = 1234;
+        let mut entropy = Entropy::default();
+        entropy.limit.bytes = Some(TokenBucket::new(256, Duration::from_millis(50)));
+        let mut balloon = Balloon::default();
+        balloon.target_mib = 2;
+        balloon.statistics_interval = Some(Duration::from_millis(100));
+        balloon.free_page_reporting = true;
+        let [busybox, peer] = ["busybox", "vsock-peer"].map(|name| which::which(name).unwrap());
+        let program = Program::new("sh").file(busybox).file(peer);
+        let config = Config::builder(env::var_os("TALLYVM_KERNEL").unwrap())
+            .program(program.merge_stderr(true))
+            .memory_mib(128)
+            .vsock(vsock)
+            .entropy(entropy)
+            .balloon(balloon);
+        let config = config.build().unwrap();
+        let vm = Vm::builder(&config).sandbox(true).start().unwrap();
+
+        let ((input, keyboard), (screen, output)) = (io::pipe().unwrap(), io::pipe().unwrap());
+        thread::scope(|scope| {
+            let running = scope.spawn(|| vm.run_program(Some(input.as_fd()), output, io::sink()));
+            let mut shell = Shell(keyboard, BufReader::new(screen));
+            the_guest_calls(&mut shell);
+            the_host_calls(&mut shell);
+            random_bytes_come(&mut shell, &vm);
+            memory_goes_back(&mut shell, &vm);
+            // Of all the connections only the agent's is left.
+            let vsock = vm.vsock_statistics().unwrap();
+            assert_eq!((vsock.connections_opened, vsock.connections_closed), (7, 6));
+            writeln!(shell.0, "exit 3").unwrap();
+            assert_eq!(running.join().unwrap().unwrap().status.code(), Some(3));
+        });
+    });
+}
+
+fn the_guest_calls(shell: &mut Shell) {
+    let listener = UnixListener::bind("v.sock_5000").unwrap();
+    let echo = thread::spawn(move || {
+        let (guest, _) = listener.accept().unwrap();
+        io::copy(&mut &guest, &mut &guest).unwrap()
+    });
+    let round_trip = "vsock-peer call 5000 < busybox | cmp - busybox; echo $?";
+    assert_eq!(shell.ask(round_trip), "0");
+    assert!(echo.join().unwrap() > 1 << 20);
+    let refusal = shell.ask("vsock-peer call 5001");
+    assert!(refusal.contains("Connection reset by peer"), "{refusal}");
+}
+
+fn the_host_calls(shell: &mut Shell) {
+    let call = |port| {
+        let mut socket = BufReader::new(UnixStream::connect("v.sock").unwrap());
+        writeln!(socket.get_mut(), "CONNECT {port}").unwrap();
+        let mut answer = String::new();
+        socket.read_line(&mut answer).unwrap();
+        (socket, answer)
+    };
+    assert_eq!(call(52).1, "");
+    assert_eq!(shell.ask("vsock-peer echo 52 &"), "listening");
+    thread::scope(|scope| {
+        for seed in 0..4 {
+            let (mut socket, answer) = call(52);
+            assert!(answer.starts_with("OK "), "{answer}");
+            let (mut sent, mut echoed) = (vec![0; 400_000], Vec::new());
+            fastrand::Rng::with_seed(seed).fill(&mut sent);
+            let (mut writer, data) = (socket.get_ref().try_clone().unwrap(), sent.clone());
+            scope.spawn(move || {
+                writer.write_all(&data).unwrap();
+                writer.shutdown(Shutdown::Write).unwrap();
+            });
+            scope.spawn(move || {
+                socket.read_to_end(&mut echoed).unwrap();
+                assert!(echoed == sent);
+            });
+        }
+    });
+}
+
+fn random_bytes_come(shell: &mut Shell, vm: &Vm) {
+    let source = shell.ask("cat /sys/class/misc/hw_random/rng_current");
+    assert_eq!(source, "virtio_rng.0");
+    let distinct = "dd if=/dev/hwrng bs=16 count=256 2> /dev/null | od -An -v | sort -u | wc -l";
+    assert_eq!(shell.ask(distinct), "256");
+    let given = vm.entropy_statistics().unwrap();
+    assert!(given.bytes >= 4096 && given.throttled > 0, "{given:?}");
+}
+
+fn memory_goes_back(shell: &mut Shell, vm: &Vm) {
+    let resident_mib = || {
+        let kib = status_field("self", "RssAnon:");
+        kib.trim_end_matches(" kB").parse::<u64>().unwrap() >> 10
+    };
+    let wait_for = |holds: &dyn Fn(BalloonStatistics) -> bool| {
+        let is_met = (0..3000).any(|_| {
+            thread::sleep(Duration::from_millis(10));
+            holds(vm.balloon_statistics().unwrap())
+        });
+        assert!(is_met, "{:?}", vm.balloon_statistics());
+    };
+    let touch = "dd if=/dev/zero of=large bs=1M count=48 2> /dev/null; rm large; echo $?";
+    wait_for(&|balloon| balloon.actual_mib == 2);
+
+    // Linux reports free pages two seconds after they fall free.
+    assert_eq!(shell.ask(touch), "0");
+    let touched = resident_mib();
+    wait_for(&|_| resident_mib() + 24 < touched);
+
+    assert_eq!(shell.ask(touch), "0");
+    let touched = resident_mib();
+    let total_mib = |balloon: BalloonStatistics| balloon.guest["total_memory"] >> 20;
+    let before = total_mib(vm.balloon_statistics().unwrap());
+    vm.resize_balloon(66).unwrap();
+    wait_for(&|balloon| balloon.actual_mib == 66 && total_mib(balloon) == before - 64);
+    assert!(resident_mib() + 24 < touched);
+    vm.resize_balloon(2).unwrap();
+    wait_for(&|balloon| balloon.actual_pages == 512 && total_mib(balloon) == before);
+    assert_eq!(shell.ask("cmp busybox /proc/self/exe; echo $?"), "0");
+}
