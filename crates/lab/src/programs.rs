@@ -1,14 +1,17 @@
 //! The programs that every simulated host has.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
 use serde_json::Value;
 
 use crate::tool::{self, Tool, step};
 use crate::{Lab, Variant, checkout, packages};
+
+const INIT: &str = "tallyvm-lab-init";
 
 /// A perf that needs only libelf and the C library, for it is copied into every host and many guests.
 const PERF_OPTIONS: &[&str] = &[
@@ -48,7 +51,7 @@ pub struct Programs {
     pub busybox: PathBuf,
     /// perf, built from the kernel's source.
     pub perf: PathBuf,
-    /// A release build of tallyvm.
+    /// The static build of tallyvm.
     pub tallyvm: PathBuf,
 }
 
@@ -69,12 +72,12 @@ impl Lab {
     /// The programs that every simulated host has.
     pub fn programs(&self) -> Result<Programs> {
         packages::require(&self.cache, packages::RUN)?;
-        let [init, tallyvm] = release_build(["tallyvm-lab-init", "tallyvm"])?;
+        let directory = release_build()?;
         Ok(Programs {
-            init,
+            init: directory.join(INIT),
             busybox: which::which("busybox")?,
             perf: self.perf()?,
-            tallyvm,
+            tallyvm: directory.join("tallyvm"),
         })
     }
 
@@ -103,24 +106,26 @@ impl Lab {
     }
 }
 
-/// Has cargo build the programs of these packages, each named as its package is.
-fn release_build(packages: [&str; 2]) -> Result<[PathBuf; 2]> {
-    let mut cargo = Command::new(env!("CARGO"));
-    cargo.current_dir(checkout());
-    cargo.args([
-        "build",
-        "--release",
-        "--message-format=json-render-diagnostics",
-    ]);
-    cargo.args(
-        packages
-            .iter()
-            .flat_map(|name| ["--package", name, "--bin", name]),
-    );
-    let messages = step("building tallyvm", || cargo.run())?;
+/// Has cargo build the host's init and tallyvm, once in a process. Returns their directory.
+fn release_build() -> Result<&'static Path> {
+    static DIRECTORY: OnceLock<PathBuf> = OnceLock::new();
+    if let Some(directory) = DIRECTORY.get() {
+        return Ok(directory);
+    }
+    let cargo = |arguments: &[&str]| {
+        let mut cargo = Command::new(env!("CARGO"));
+        cargo.current_dir(checkout()).args(arguments).run()
+    };
+    let messages = step("building tallyvm", || {
+        cargo(&["static"])?;
+        // With tallyvm selected too, the dependencies keep their features and are not built again.
+        let selection = ["--package", "tallyvm", "--package", INIT, "--bin", INIT];
+        let format = "--message-format=json-render-diagnostics";
+        cargo(&[&["build", "--release", format][..], &selection].concat())
+    })?;
 
     let parsed = messages.lines().flat_map(serde_json::from_str::<Value>);
     let mut built = parsed.filter_map(|message| message["executable"].as_str().map(PathBuf::from));
-    let program = built.next().context("cargo built no program")?;
-    Ok(packages.map(|name| program.with_file_name(name)))
+    let init = built.next().context("cargo built no program")?;
+    Ok(DIRECTORY.get_or_init(|| init.with_file_name("")))
 }

@@ -34,6 +34,17 @@ pub enum Refusal {
         /// The KVM module for this host's CPU vendor.
         module: &'static str,
     },
+    /// The kernel offers no passthrough of the series', and this process, in a jail perhaps,
+    /// cannot see whether the mediated vPMU is in force.
+    #[error(
+        "this host kernel does not offer the tallyvm patches' PMU passthrough, and without /sys \
+         nothing tells whether KVM's mediated vPMU can stand in; mount \
+         /sys/module/{module}/parameters here, or use KVM's own counters (--pmu)"
+    )]
+    NoSysfs {
+        /// The KVM module for this host's CPU vendor.
+        module: &'static str,
+    },
     /// The host's NMI watchdog counts in guests too, so the PMU cannot be handed over.
     #[error(
         "the host's NMI watchdog holds a performance counter; switch it off with \

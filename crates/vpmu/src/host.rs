@@ -43,6 +43,7 @@ pub struct Host {
     /// CPUID can describe any number of counters.
     has_any_subset: bool,
     has_mediated_pmu: bool,
+    has_sysfs: bool,
     has_filter: bool,
     /// The `KVM_PMU_PASSTHROUGH_*` flags that KVM supports.
     flags: u32,
@@ -64,6 +65,7 @@ impl Host {
             counters: counters.ok_or_else(why_no_counters),
             has_any_subset: is_intel || supported.as_ref().is_some_and(cpuid::has_amd_version_2),
             has_mediated_pmu: flags != 0 || mediated == Some(true),
+            has_sysfs: mediated.is_some() || Path::new("/sys/module").exists(),
             has_filter: kvm.check_extension_raw(KVM_CAP_PMU_EVENT_MASKED_EVENTS.into()) > 0,
             flags,
             lbr: lbr::Support::probe(kvm, is_intel, flags),
@@ -123,6 +125,10 @@ impl Host {
                 self.nmi.has_watchdog.then_some(WATCHDOG_HOLDS_A_COUNTER),
             ),
             Mode::Passthrough if has_passthrough => (Backend::Passthrough, None),
+            Mode::Passthrough if !self.has_mediated_pmu && !self.has_sysfs => {
+                let module = vendor_module(self.is_intel);
+                return Err(Refusal::NoSysfs { module });
+            }
             Mode::Passthrough if !self.has_mediated_pmu => {
                 let module = vendor_module(self.is_intel);
                 return Err(Refusal::NoPassthrough { module });
@@ -225,6 +231,7 @@ mod tests {
             }),
             has_any_subset: false,
             has_mediated_pmu,
+            has_sysfs: true,
             has_filter: true,
             flags: 0,
             lbr: lbr::Support::NotIntel,
@@ -254,6 +261,19 @@ mod tests {
         let refusal = amd_host(false).plan(&Request::new(Mode::Passthrough));
         let message = refusal.unwrap_err().to_string();
         assert!(message.contains("kvm_amd.enable_mediated_pmu=1"));
+    }
+
+    #[test]
+    fn without_sysfs_only_the_patches_can_give_passthrough() {
+        let mut host = Host {
+            has_sysfs: false,
+            ..amd_host(false)
+        };
+        let request = Request::new(Mode::Passthrough);
+        let message = host.plan(&request).unwrap_err().to_string();
+        assert!(message.contains("mount /sys/module/kvm_amd/parameters"));
+        host.flags = KVM_PMU_PASSTHROUGH_ENABLE;
+        assert_eq!(host.plan(&request).unwrap().backend(), Backend::Passthrough);
     }
 
     #[test]

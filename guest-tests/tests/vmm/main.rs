@@ -7,6 +7,7 @@ mod library;
 mod nmi;
 mod program;
 mod puppet;
+mod sandbox;
 mod shell;
 mod small_devices;
 mod switching;

@@ -23,3 +23,19 @@ pub fn make_initrd_with(script: &str) {
         find . | busybox cpio -o -H newc 2> /dev/null | gzip -1 > ../initrd"#)
     .output();
 }
+
+/// Makes `initrd`, whose init is `program`, a name on `PATH`, with its libraries.
+pub fn make_initrd_of(program: &str) {
+    sh(&format!(
+        r#"set -e
+        mkdir {program}.root
+        cd {program}.root
+        cp "$(which {program})" init
+        for library in $(LD_TRACE_LOADED_OBJECTS=1 ./init | grep -o '/[^ ]*'); do
+            mkdir -p ".${{library%/*}}"
+            cp "$library" ".$library"
+        done
+        find . | busybox cpio -o -H newc 2> /dev/null > ../initrd"#
+    ))
+    .output();
+}

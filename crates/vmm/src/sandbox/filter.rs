@@ -36,7 +36,7 @@ pub fn compile(roles: &[Role]) -> Result<BpfProgram, BackendError> {
     }
     calls.extend(unconditional);
 
-    let mut program: BpfProgram = (rules::REFUSED_QUIETLY.into_iter())
+    let mut program: BpfProgram = (rules::REFUSED_QUIETLY.iter().copied())
         .filter(|(call, _)| !calls.contains_key(&call.id().into()))
         .flat_map(|(call, errno)| refusal(call, errno))
         .collect();

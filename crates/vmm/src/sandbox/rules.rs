@@ -28,13 +28,18 @@ ioctl_iow_nr!(KVM_SIGNAL_MSI, KVMIO, 0xa5, kvm_msi);
 ioctl_io_nr!(KVM_KVMCLOCK_CTRL, KVMIO, 0xad);
 
 /// Unless a role allows them, these calls fail rather than raise `SIGSYS`.
-pub const REFUSED_QUIETLY: [(Sysno, i32); 3] = [
+pub const REFUSED_QUIETLY: &[(Sysno, i32)] = &[
     // A filter cannot see its flags. The C library falls back to `clone`.
     (clone3, libc::ENOSYS),
     // The C library blocks signals around it, so the process would end without a word.
     (clone, libc::EPERM),
     // The allocator reads settings from /proc and /sys, and does without.
     (openat, libc::EACCES),
+    // A panic's backtrace looks for symbols, and does without.
+    (getcwd, libc::EACCES),
+    (readlink, libc::EACCES),
+    (statx, libc::EACCES),
+    (newfstatat, libc::EACCES),
 ];
 
 pub const EVERY_THREAD: &[Rule] = &[

@@ -92,6 +92,9 @@ pub struct Run {
     /// Print each vCPU's exits and PMU statistics when the VM ends
     #[arg(long)]
     pub stats: bool,
+    /// Run without the sandbox's seccomp filters
+    #[arg(long)]
+    pub no_seccomp: bool,
     /// A program of the host's to run in the guest, and its arguments
     #[arg(last = true, value_name = "PROGRAM")]
     pub program: Vec<OsString>,

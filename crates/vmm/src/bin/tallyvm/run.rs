@@ -9,6 +9,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
+use tallyvm::sandbox::Role;
 use tallyvm::{Config, Error, Exit, Finished, Program, Result, Vm};
 
 use crate::args::Run;
@@ -26,6 +27,11 @@ pub fn run(arguments: &Run) -> Result<u8> {
             .console_output(File::from(duplicate(io::stdout())?));
     }
     let new_taps = arguments.devices.new_taps();
+    if !arguments.no_seccomp {
+        let mut roles = vec![Role::Owner, Role::Runner];
+        roles.extend((!arguments.out.is_empty()).then_some(Role::Files));
+        builder = builder.sandbox(true).confine_caller(&roles);
+    }
     let vm = Arc::new(builder.start()?);
     if let Some(notice) = vm.pmu_plan().notice() {
         notify(notice);

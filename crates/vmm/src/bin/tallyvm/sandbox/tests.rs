@@ -68,10 +68,12 @@ fn in_thread(work: impl FnOnce() + Send + 'static) {
     thread.spawn(work).unwrap().join().unwrap();
 }
 
-fn run_case(index: usize, is_confined: bool) -> Output {
+/// Runs this test again, in a process of its own.
+fn run_case(case: &str) -> Output {
     Command::new(env::current_exe().unwrap())
         .args(["--exact", thread::current().name().unwrap()])
-        .env(CASE, format!("{index} {is_confined}"))
+        .env(CASE, case)
+        .env("RUST_BACKTRACE", "1")
         .env("TALLYVM_TEST_PARENT", std::process::id().to_string())
         .output()
         .unwrap()
@@ -92,9 +94,9 @@ fn a_forbidden_call_is_named_and_ends_the_process() {
         });
     }
     for (index, (_, _, words)) in FORBIDDEN.iter().enumerate() {
-        let free = run_case(index, false);
+        let free = run_case(&format!("{index} false"));
         assert!(free.status.success(), "{words}: {free:?}");
-        let confined = run_case(index, true);
+        let confined = run_case(&format!("{index} true"));
         let report = String::from_utf8_lossy(&confined.stderr);
         assert_eq!(confined.status.code(), Some(148), "{words}: {confined:?}");
         assert!(
@@ -120,4 +122,16 @@ fn files_and_threads_are_only_for_the_roles_that_need_them() {
         let refusal = thread::Builder::new().spawn(|| {}).unwrap_err();
         assert_eq!(refusal.kind(), io::ErrorKind::PermissionDenied);
     });
+}
+
+#[test]
+fn a_panic_with_a_backtrace_is_no_violation() {
+    if env::var(CASE).is_ok() {
+        return in_thread(|| {
+            confine(&[Role::Balloon]).unwrap();
+            std::panic::catch_unwind(|| panic!("on purpose")).unwrap_err();
+        });
+    }
+    let output = run_case("panic");
+    assert!(output.status.success(), "{output:?}");
 }
