@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W};
+use libc::{BPF_ABS, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W};
 use seccompiler::SeccompCmpOp::{Eq, MaskedEq};
 use seccompiler::{
     BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCondition, SeccompFilter,
@@ -13,11 +13,15 @@ use syscalls::Sysno;
 use super::Role;
 use super::rules::{self, Rule};
 
+/// By its number, the rules of which one must hold for a call to be allowed, if it has any.
+type Calls = BTreeMap<i64, Vec<SeccompRule>>;
+
+const FEW: usize = 4;
+
 pub fn compile(roles: &[Role]) -> Result<BpfProgram, BackendError> {
-    let lists = roles.iter().flat_map(|&role| rules::of(role));
-    let mut calls = BTreeMap::<i64, Vec<SeccompRule>>::new();
+    let mut calls = Calls::new();
     let mut unconditional = Vec::new();
-    for &rule in lists.chain([&rules::EVERY_THREAD]).copied().flatten() {
+    for rule in rules::of(roles) {
         let unsigned = |value: i32| u64::from(value.cast_unsigned());
         let (call, index, comparison, value) = match rule {
             Rule::Any(call) => {
@@ -36,29 +40,48 @@ pub fn compile(roles: &[Role]) -> Result<BpfProgram, BackendError> {
     }
     calls.extend(unconditional);
 
-    let mut program: BpfProgram = (rules::REFUSED_QUIETLY.iter().copied())
-        .filter(|(call, _)| !calls.contains_key(&call.id().into()))
-        .flat_map(|(call, errno)| refusal(call, errno))
+    let refused = (rules::REFUSED_QUIETLY.iter())
+        .map(|&(call, errno)| (call.id().into(), errno))
+        .filter(|(call, _)| !calls.contains_key(call))
         .collect();
-    let (otherwise, allow) = (SeccompAction::Trap, SeccompAction::Allow);
-    let filter = SeccompFilter::new(calls, otherwise, allow, TargetArch::x86_64)?;
-    program.extend(BpfProgram::try_from(filter)?);
-    Ok(program)
+    let load_number = instruction(BPF_LD | BPF_W | BPF_ABS, 0, 0);
+    Ok([vec![load_number], search(calls, refused)?].concat())
 }
 
-/// Makes `call` fail with `errno`. A filter of seccompiler's has no room for this third outcome.
-fn refusal(call: Sysno, errno: i32) -> [sock_filter; 3] {
-    #[expect(clippy::cast_possible_truncation, reason = "opcodes have 16 bits")]
-    let instruction = |code: u32, k, jf| sock_filter {
+/// Halves the calls until few are left for seccompiler, which tries them one by one. The kernel
+/// runs a new filter once for each call that exists, so a long list would slow every start.
+fn search(mut allowed: Calls, mut refused: BTreeMap<i64, i32>) -> Result<BpfProgram, BackendError> {
+    if allowed.len() > FEW
+        && let Some(&middle) = allowed.keys().nth(allowed.len() / 2)
+    {
+        let upper = search(allowed.split_off(&middle), refused.split_off(&middle))?;
+        let lower = search(allowed, refused)?;
+        let if_upper = instruction(BPF_JMP | BPF_JGE | BPF_K, middle, 1);
+        let skip_lower = instruction(BPF_JMP | BPF_JA, lower.len() as i64, 0);
+        return Ok([vec![if_upper, skip_lower], lower, upper].concat());
+    }
+    // A filter of seccompiler's has no room for this third outcome.
+    let refusals = refused.into_iter().flat_map(|(call, errno)| {
+        let outcome = u32::from(SeccompAction::Errno(errno.cast_unsigned()));
+        [
+            instruction(BPF_JMP | BPF_JEQ | BPF_K, call, 1),
+            instruction(BPF_RET | BPF_K, outcome.into(), 0),
+        ]
+    });
+    let (otherwise, allow) = (SeccompAction::Trap, SeccompAction::Allow);
+    let filter = SeccompFilter::new(allowed, otherwise, allow, TargetArch::x86_64)?;
+    Ok(refusals.chain(BpfProgram::try_from(filter)?).collect())
+}
+
+#[expect(clippy::cast_possible_truncation, reason = "all values fit")]
+fn instruction(code: u32, operand: i64, skipped_if_false: u8) -> sock_filter {
+    sock_filter {
         code: code as u16,
         jt: 0,
-        jf,
-        k,
-    };
-    let outcome = SeccompAction::Errno(errno.cast_unsigned());
-    [
-        instruction(BPF_LD | BPF_W | BPF_ABS, 0, 0),
-        instruction(BPF_JMP | BPF_JEQ | BPF_K, call.id().cast_unsigned(), 1),
-        instruction(BPF_RET | BPF_K, outcome.into(), 0),
-    ]
+        jf: skipped_if_false,
+        k: operand as u32,
+    }
 }
+
+#[cfg(test)]
+mod tests;

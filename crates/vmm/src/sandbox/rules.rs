@@ -42,7 +42,7 @@ pub const REFUSED_QUIETLY: &[(Sysno, i32)] = &[
     (newfstatat, libc::EACCES),
 ];
 
-pub const EVERY_THREAD: &[Rule] = &[
+const EVERY_THREAD: &[Rule] = &[
     Any(read),
     Any(write),
     Any(writev),
@@ -165,8 +165,13 @@ const SERVER: &[Rule] = &[
     Ioctl(|| libc::FIONBIO),
 ];
 
-/// What `role` adds to [`EVERY_THREAD`].
-pub fn of(role: Role) -> &'static [&'static [Rule]] {
+/// All that a thread with these roles may do.
+pub fn of(roles: &[Role]) -> impl Iterator<Item = Rule> {
+    let lists = roles.iter().flat_map(|&role| added_by(role));
+    lists.chain([&EVERY_THREAD]).copied().flatten().copied()
+}
+
+fn added_by(role: Role) -> &'static [&'static [Rule]] {
     match role {
         Role::Console | Role::Balloon => &[],
         Role::Vcpu => &[VCPU],
