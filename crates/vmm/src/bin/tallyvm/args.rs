@@ -6,7 +6,6 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, ValueEnum};
-use tallyvm::Vsock;
 use tallyvm::pmu::{Event, Filter, Mode, MsrGroups, Policy, Request, Subset};
 
 use crate::devices::Devices;
@@ -77,9 +76,6 @@ pub struct Run {
     /// Place each vCPU on the next of these host CPUs, such as 2,4-6
     #[arg(long, value_name = "CPULIST", value_delimiter = ',', value_parser = cpu_range)]
     pub pin: Vec<RangeInclusive<u16>>,
-    /// Join the guest's vsock to Unix sockets at PATH and PATH_PORT, as Firecracker does
-    #[arg(long, value_name = "PATH[,cid=N]", value_parser = vsock)]
-    pub vsock: Option<Vsock>,
     /// Copy a file into the program's working directory
     #[arg(long, value_name = "PATH", requires = "program")]
     pub file: Vec<PathBuf>,
@@ -131,15 +127,6 @@ impl Run {
             None => Mode::Off,
         }
     }
-}
-
-fn vsock(text: &str) -> Result<Vsock, &'static str> {
-    let Some((path, cid)) = text.rsplit_once(",cid=") else {
-        return Ok(Vsock::new(text));
-    };
-    let mut vsock = Vsock::new(path);
-    vsock.guest_cid = cid.parse().or(Err("expected a number after cid="))?;
-    Ok(vsock)
 }
 
 /// Units are binary, and a bare number is in MiB, as for Firecracker and QEMU.

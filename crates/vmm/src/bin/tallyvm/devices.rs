@@ -1,4 +1,4 @@
-//! The flags of `tallyvm run` for disks and networks.
+//! The flags of `tallyvm run` for disks, networks and vsock.
 
 use std::error::Error;
 use std::ffi::{CString, OsStr, OsString};
@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
-use tallyvm::{ConfigBuilder, Drive, Interface, Ipv4Settings, Vm};
+use tallyvm::{ConfigBuilder, Drive, Interface, Ipv4Settings, Vm, Vsock};
 
 #[derive(Args)]
 pub struct Devices {
@@ -22,6 +22,9 @@ pub struct Devices {
     /// ip=ADDRESS/PREFIX and gateway=
     #[arg(long, value_name = "TAP[,OPTIONS]", value_parser = interface)]
     net: Vec<Interface>,
+    /// Join the guest's vsock to Unix sockets at PATH and PATH_PORT, as Firecracker does
+    #[arg(long, value_name = "PATH[,cid=N]", value_parser = vsock)]
+    vsock: Option<Vsock>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -33,6 +36,7 @@ struct Image {
 impl Devices {
     pub fn add_to(&self, config: ConfigBuilder) -> ConfigBuilder {
         let config = self.drives().fold(config, ConfigBuilder::drive);
+        let config = (self.vsock.iter().cloned()).fold(config, ConfigBuilder::vsock);
         (self.net.iter().cloned()).fold(config, ConfigBuilder::interface)
     }
 
@@ -121,6 +125,15 @@ fn address_and_prefix(text: &str) -> Option<Ipv4Settings> {
     let (address, prefix) = text.split_once('/')?;
     let (address, prefix) = (address.parse().ok()?, prefix.parse().ok()?);
     Some(Ipv4Settings::new(address, prefix))
+}
+
+fn vsock(text: &str) -> Result<Vsock, &'static str> {
+    let Some((path, cid)) = text.rsplit_once(",cid=") else {
+        return Ok(Vsock::new(text));
+    };
+    let mut vsock = Vsock::new(path);
+    vsock.guest_cid = cid.parse().or(Err("expected a number after cid="))?;
+    Ok(vsock)
 }
 
 #[cfg(test)]

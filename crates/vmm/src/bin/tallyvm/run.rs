@@ -66,9 +66,6 @@ fn configure(arguments: &Run) -> Result<Config> {
     if let Some(initrd) = &arguments.initrd {
         config = config.initrd(initrd);
     }
-    if let Some(vsock) = &arguments.vsock {
-        config = config.vsock(vsock.clone());
-    }
     if let [name, rest @ ..] = &arguments.program[..] {
         let program = Program::new(name)
             .args(rest)
