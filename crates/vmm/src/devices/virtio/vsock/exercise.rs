@@ -169,5 +169,8 @@ fn send_any_packet(rig: &mut Rig, script: &mut Script<'_>) {
     if script.below(8) == 7 {
         header.as_mut_slice()[script.below(HEADER.into()) as usize] = script.number() as u8;
     }
-    rig.send_as_it_is(header, &data);
+    // Enough, now and then, to fill the host's socket and the window behind it.
+    for _ in 0..[1, 1, 1, 12][script.below(4) as usize] {
+        rig.send_as_it_is(header, &data);
+    }
 }
