@@ -62,9 +62,14 @@ fn fatal_signals() -> impl Iterator<Item = c_int> {
         .filter(move |signal| !others.contains(signal))
 }
 
-fn restore_on(signal: c_int) {
+/// Has `signal` restore the terminal, if it was taken, and end the process.
+pub fn restore_on(signal: c_int) {
     extern "C" fn restore_and_die(signal: c_int) {
         restore();
+        if rustix::process::getpid().is_init() {
+            // SAFETY: `_exit` is async-signal-safe. The first process is immune to `raise`.
+            unsafe { libc::_exit(128 + signal) };
+        }
         // SAFETY: `raise` is async-signal-safe. The default action is back, so the process ends.
         unsafe { libc::raise(signal) };
     }

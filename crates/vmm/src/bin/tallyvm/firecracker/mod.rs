@@ -5,19 +5,20 @@ mod flags;
 mod instance;
 mod live;
 mod reporter;
+mod totals;
 mod translate;
 
 use std::env;
-use std::ffi::c_int;
 use std::io::{self, ErrorKind, Write};
 use std::path::Path;
+use std::time::Duration;
 
 use clap::Parser;
 use tallyvm::{Exit, Vm};
 use tallyvm_api::log::{Level, PROCESS};
 use tallyvm_api::{At, ConfigFile, FIRECRACKER_VERSION, Fault, Server};
 
-use crate::notify;
+use crate::{notify, terminal};
 use flags::Flags;
 use instance::Instance;
 
@@ -88,7 +89,7 @@ fn run(flags: &Flags, instance: &mut Instance<'_>) -> Result<Exit, Fault> {
         if let Some(server) = &mut server {
             server.wait(instance.vm().map(Vm::ended), timeout)?;
             server.serve(|request| instance.answer(request));
-            timeout = Some(std::time::Duration::ZERO);
+            timeout = Some(Duration::ZERO);
         }
         match (instance.vm(), timeout) {
             (None, _) => {}
@@ -138,18 +139,11 @@ fn bind(flags: &Flags) -> Result<Server, Fault> {
 }
 
 fn set_up_signals() {
-    extern "C" fn end(signal: c_int) {
-        crate::terminal::restore();
-        // SAFETY: `_exit` is async-signal-safe.
-        unsafe { libc::_exit(128 + signal) };
-    }
-    // SAFETY: the handler makes only async-signal-safe calls.
-    unsafe {
-        // A log that reaches the jailer's limit on file size loses lines, not the VM.
-        libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
-        // The first process of a PID namespace gets only the signals that it handles.
-        if std::process::id() == 1 {
-            libc::signal(libc::SIGTERM, end as *const () as usize);
-        }
+    // A log that reaches the jailer's limit on file size loses lines, not the VM.
+    // SAFETY: no handler is installed.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+    // The first process of a PID namespace gets only the signals that it handles.
+    if rustix::process::getpid().is_init() {
+        terminal::restore_on(libc::SIGTERM);
     }
 }
