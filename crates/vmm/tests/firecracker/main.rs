@@ -95,11 +95,12 @@ fn what_we_lack_is_refused_by_name() {
         PUT /hotplug/memory {"total_size_mib": 128} => 400 not support memory hotplug
         PUT /cpu-config {} => 400 not support CPU templates
         PATCH /machine-config {"cpu_template": "T2"} => 400 not support CPU templates
-        PATCH /machine-config {"huge_pages": "2M"} => 400 huge pages
+        PATCH /machine-config {"huge_pages": "2M"} => 400 not support huge pages from hugetlbfs
         PUT /snapshot/load {"snapshot_path": "file"} => 400 not support snapshots
         DELETE /drives/a => 400 PCI
         PUT /drives/a {"drive_id": "a", "is_root_device": false, "socket": "s"} => 400 vhost-user
         PUT /serial {"rate_limiter": {"size": 1, "refill_time": 1}} => 400 rate limit
+        PUT /balloon {"amount_mib": 0, "deflate_on_oom": true, "free_page_hinting": true} => 400 hinting
         PATCH /balloon/hinting/stop => 400 not support free page hinting
     "#;
     play(&served.socket, script);

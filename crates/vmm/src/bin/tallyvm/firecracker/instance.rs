@@ -8,7 +8,7 @@ use serde_json::{json, to_value};
 use tallyvm::sandbox::Role;
 use tallyvm::{Exit, Vm};
 use tallyvm_api::log::{API, Level, MACHINE, PROCESS};
-use tallyvm_api::model::IoEngine;
+use tallyvm_api::model::{Drive, IoEngine};
 use tallyvm_api::{
     At, Call, FIRECRACKER_VERSION, Fault, Lack, Query, Reply, Request, Setting, Settings,
     open_output,
@@ -82,10 +82,7 @@ impl<'a> Instance<'a> {
     fn get(&self, query: Query) -> Reply {
         let settings = &self.settings;
         Ok(Some(match query {
-            Query::Balloon => to_value(
-                (settings.balloon.as_ref())
-                    .ok_or_else(|| Fault::new("this VM has no balloon; PUT one before boot"))?,
-            )?,
+            Query::Balloon => to_value(settings.balloon.as_ref().ok_or_else(live::no_balloon)?)?,
             Query::Config => to_value(settings)?,
             Query::Instance => json!({
                 "app_name": "tallyvm",
@@ -113,7 +110,7 @@ impl<'a> Instance<'a> {
             }
             Setting::Serial(serial) => self.serial_path = serial.serial_out_path,
             _ => {
-                translate::check(&setting)?;
+                translate::check(&setting, &self.settings.machine_config)?;
                 let mut settings = self.settings.clone();
                 settings.record(setting);
                 _ = translate::builder(&settings)?;
@@ -131,18 +128,12 @@ impl<'a> Instance<'a> {
         }
         let boot_timer = self.flags.boot_timer.then(|| self.reporter.boot_timer());
         let config = translate::config(&self.settings)?;
-        let output = match &self.serial_path {
-            Some(path) => open_output(path).at("serial.serial_out_path")?,
-            None => console::output()?,
+        let (output, input) = match &self.serial_path {
+            Some(path) => (open_output(path).at("serial.serial_out_path")?, None),
+            None => (console::output()?, console::input()?),
         };
         let output = Lossy(output, Arc::clone(&self.reporter.console));
         let mut builder = Vm::builder(&config).console_output(output);
-        let input = self
-            .serial_path
-            .is_none()
-            .then(console::input)
-            .transpose()?
-            .flatten();
         if let Some(input) = &input {
             builder = builder.console_input(input.try_clone()?);
         }
@@ -166,7 +157,7 @@ impl<'a> Instance<'a> {
 
     /// Where the machine is not quite what was asked for.
     fn log_differences(&self, vm: &Vm) {
-        let is_async = |drive: &tallyvm_api::model::Drive| drive.io_engine == Some(IoEngine::Async);
+        let is_async = |drive: &Drive| drive.io_engine == Some(IoEngine::Async);
         let differences = [
             vm.pmu_plan().notice(),
             (self.settings.drives.iter().any(is_async))

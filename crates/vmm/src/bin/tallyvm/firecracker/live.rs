@@ -1,5 +1,8 @@
 //! The requests that need a machine that has booted.
 
+use std::time::Duration;
+
+use serde_json::Value;
 use tallyvm::Vm;
 use tallyvm_api::model::{PartialDrive, PartialInterface, RateLimiter};
 use tallyvm_api::{At, Fault, Reply, Settings, Update};
@@ -16,9 +19,38 @@ pub fn update(vm: &Vm, update: Update, settings: &mut Settings, reporter: &mut R
         Update::FlushMetrics => reporter.flush(vm, settings)?,
         Update::Drive(change) => update_drive(vm, change, settings)?,
         Update::Interface(change) => update_interface(vm, &change, settings)?,
-        _ => return Err(Fault::new("this VM has no balloon")),
+        Update::BalloonSize(change) => {
+            let balloon = settings.balloon.as_mut().ok_or_else(no_balloon)?;
+            vm.resize_balloon(change.amount_mib).at("amount_mib")?;
+            balloon.amount_mib = change.amount_mib;
+        }
+        Update::BalloonInterval(change) => {
+            let balloon = settings.balloon.as_mut().ok_or_else(no_balloon)?;
+            let seconds = change.stats_polling_interval_s;
+            // Statistics that are off may be told to stay so.
+            if seconds != balloon.stats_polling_interval_s {
+                (vm.set_balloon_interval(Duration::from_secs(seconds.into())))
+                    .at("stats_polling_interval_s")?;
+                balloon.stats_polling_interval_s = seconds;
+            }
+        }
+        Update::GetBalloonStatistics => return balloon_statistics(vm),
     }
     Ok(None)
+}
+
+pub fn no_balloon() -> Fault {
+    Fault::new("this VM has no balloon; PUT one before boot")
+}
+
+fn balloon_statistics(vm: &Vm) -> Reply {
+    let statistics = vm.balloon_statistics()?;
+    let mut reply = Value::from_iter(statistics.guest);
+    reply["target_pages"] = statistics.target_pages.into();
+    reply["actual_pages"] = statistics.actual_pages.into();
+    reply["target_mib"] = statistics.target_mib.into();
+    reply["actual_mib"] = statistics.actual_mib.into();
+    Ok(Some(reply))
 }
 
 fn update_drive(vm: &Vm, change: PartialDrive, settings: &mut Settings) -> Result<(), Fault> {

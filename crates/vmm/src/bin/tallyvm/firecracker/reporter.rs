@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 use rustix::time::{ClockId, clock_gettime};
 use tallyvm::Vm;
 use tallyvm_api::log::{BOOT_TIMER, Level, Log};
-use tallyvm_api::{Fault, Metrics, Settings, Totals};
+use tallyvm_api::{Fault, Metrics, Settings};
 
-use super::console;
 use super::flags::Flags;
+use super::{console, totals};
 
 const FLUSH_PERIOD: Duration = Duration::from_secs(60);
 
@@ -50,9 +50,9 @@ impl Reporter {
         names: [&'static str; 2],
         work: impl FnOnce() -> tallyvm::Result<()>,
     ) -> tallyvm::Result<()> {
-        let start = micros(ClockId::Monotonic);
+        let start = Instant::now();
         work()?;
-        let time = micros(ClockId::Monotonic) - start;
+        let time = start.elapsed().as_micros().try_into().unwrap_or(u64::MAX);
         (names.into_iter()).for_each(|name| self.metrics.set("latencies_us", name, time));
         Ok(())
     }
@@ -91,7 +91,7 @@ impl Reporter {
         if !self.metrics.is_configured() {
             return Ok(());
         }
-        let mut totals = machine_totals(vm, settings)?;
+        let mut totals = totals::of(vm, settings)?;
         totals.add("logger", "missed_log_count", self.log.missed());
         totals.add("uart", "write_count", self.console.written.load(Relaxed));
         let dropped = self.console.dropped.load(Relaxed);
@@ -100,51 +100,7 @@ impl Reporter {
     }
 }
 
-fn machine_totals(vm: &Vm, settings: &Settings) -> Result<Totals, Fault> {
-    let mut totals = Totals::default();
-    for id in settings.drives.iter().map(|drive| &drive.drive_id) {
-        let drive = vm.drive_statistics(id)?;
-        for (name, count) in [
-            ("read_count", drive.reads),
-            ("read_bytes", drive.read_bytes),
-            ("write_count", drive.writes),
-            ("write_bytes", drive.written_bytes),
-            ("flush_count", drive.flushes),
-            (
-                "invalid_reqs_count",
-                drive.invalid_requests + drive.host_errors,
-            ),
-            ("rate_limiter_throttled_events", drive.throttled),
-            ("update_count", drive.updates),
-        ] {
-            totals.add_for_device("block", id, name, count);
-        }
-    }
-    for id in settings.network_interfaces.iter().map(|it| &it.iface_id) {
-        let statistics = vm.interface_statistics(id)?;
-        let (rx, tx) = (statistics.received, statistics.transmitted);
-        for (name, count) in [
-            ("rx_packets_count", rx.packets),
-            ("rx_bytes_count", rx.bytes),
-            ("rx_fails", rx.malformed),
-            ("tap_read_fails", rx.host_errors),
-            ("rx_rate_limiter_throttled", rx.throttled),
-            ("tx_packets_count", tx.packets),
-            ("tx_bytes_count", tx.bytes),
-            ("tx_malformed_frames", tx.malformed),
-            ("tap_write_fails", tx.host_errors),
-            ("tx_rate_limiter_throttled", tx.throttled),
-        ] {
-            totals.add_for_device("net", id, name, count);
-        }
-    }
-    for vcpu in vm.vcpus() {
-        (vcpu.statistics().read()?.named())
-            .for_each(|(name, count)| totals.add("pmu", name, count));
-    }
-    Ok(totals)
-}
-
+/// The first call looks for the vDSO, which the sandbox would not allow.
 fn micros(clock: ClockId) -> u64 {
     let time = clock_gettime(clock);
     (time.tv_sec * 1_000_000 + time.tv_nsec / 1000).cast_unsigned()

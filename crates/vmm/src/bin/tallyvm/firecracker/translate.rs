@@ -9,9 +9,12 @@ use tallyvm::{Cache, Config, ConfigBuilder, DEFAULT_BOOT_ARGS, Error, RateLimit,
 use tallyvm_api::model::{self, CacheType, HugePages, MsrGroup, NmiPolicy, PmuMode};
 use tallyvm_api::{At, Fault, Lack, Setting, Settings};
 
-/// Refuses what is wrong with `setting` itself, on this host, and names its key.
-pub fn check(setting: &Setting) -> Result<(), Fault> {
+/// Refuses what is wrong with `setting` itself, on this host and `machine`, and names its key.
+pub fn check(setting: &Setting, machine: &model::Machine) -> Result<(), Fault> {
     match setting {
+        Setting::Balloon(settings) => {
+            (balloon(settings)?.check(machine.mem_size_mib)).at("amount_mib")
+        }
         Setting::BootSource(source) => {
             check_readable(&source.kernel_image_path).at("kernel_image_path")?;
             (source.initrd_path.as_deref().map_or(Ok(()), check_readable)).at("initrd_path")
@@ -20,13 +23,19 @@ pub fn check(setting: &Setting) -> Result<(), Fault> {
             let drive = drive(settings)?;
             drive.check().map_err(|error| match error {
                 Error::File { .. } => Fault::from(error).at("path_on_host"),
-                _ => error.into(),
+                _ => Fault::from(error).at("partuuid"),
             })
         }
         Setting::Interface(settings) => {
             let interface = interface(settings)?;
-            interface.check()?;
+            let plain = tallyvm::Interface::new(&interface.id, &interface.tap);
+            plain.check().at("host_dev_name")?;
+            interface.check().at("mtu")?;
             interface.probe().at("host_dev_name")
+        }
+        Setting::Vsock(settings) => {
+            (tallyvm::Vsock::new(&settings.uds_path).probe()).at("uds_path")?;
+            vsock(settings).check().at("guest_cid")
         }
         _ => Ok(()),
     }
@@ -48,8 +57,16 @@ pub fn builder(settings: &Settings) -> Result<ConfigBuilder, Fault> {
     for settings in &settings.network_interfaces {
         builder = builder.interface(interface(settings)?);
     }
-    if settings.vsock.is_some() || settings.entropy.is_some() || settings.balloon.is_some() {
-        return Err(Fault::new("tallyvm cannot configure this device yet"));
+    if let Some(settings) = &settings.vsock {
+        builder = builder.vsock(vsock(settings));
+    }
+    if let Some(settings) = &settings.entropy {
+        let mut entropy = tallyvm::Entropy::default();
+        entropy.limit = rate_limit(settings.rate_limiter);
+        builder = builder.entropy(entropy);
+    }
+    if let Some(settings) = &settings.balloon {
+        builder = builder.balloon(balloon(settings)?);
     }
     builder.check()?;
     Ok(builder)
@@ -91,8 +108,8 @@ fn machine(builder: ConfigBuilder, machine: &model::Machine) -> Result<ConfigBui
     if machine.cpu_template.is_some() {
         return Err(Lack::CpuTemplates).at("cpu_template");
     }
-    if machine.huge_pages != HugePages::None {
-        return Err(Lack::HugePages).at("huge_pages");
+    if machine.huge_pages == HugePages::Hugetlbfs {
+        return Err(Lack::Hugetlbfs).at("huge_pages");
     }
     if machine.mem_size_mib == 0 {
         return Err(Fault::new("a guest needs memory; give 128, say").at("mem_size_mib"));
@@ -129,6 +146,25 @@ fn interface(settings: &model::Interface) -> Result<tallyvm::Interface, Fault> {
     interface.receive_limit = rate_limit(settings.rx_rate_limiter);
     interface.transmit_limit = rate_limit(settings.tx_rate_limiter);
     Ok(interface)
+}
+
+fn vsock(settings: &model::Vsock) -> tallyvm::Vsock {
+    let mut vsock = tallyvm::Vsock::new(&settings.uds_path);
+    vsock.guest_cid = settings.guest_cid;
+    vsock
+}
+
+fn balloon(settings: &model::Balloon) -> Result<tallyvm::Balloon, Fault> {
+    if settings.free_page_hinting {
+        return Err(Lack::FreePageHinting).at("free_page_hinting");
+    }
+    let seconds = settings.stats_polling_interval_s;
+    let mut balloon = tallyvm::Balloon::default();
+    balloon.target_mib = settings.amount_mib;
+    balloon.deflate_on_oom = settings.deflate_on_oom;
+    balloon.statistics_interval = (seconds > 0).then(|| Duration::from_secs(seconds.into()));
+    balloon.free_page_reporting = settings.free_page_reporting;
+    Ok(balloon)
 }
 
 pub fn rate_limit(limiter: Option<model::RateLimiter>) -> RateLimit {
