@@ -19,7 +19,8 @@ pub fn request(method: Method, path: &str, body: &[u8]) -> Request {
 }
 
 /// A connection's bytes mean the same however they are cut, and every reply is well formed.
-pub fn connection(input: &[u8]) {
+/// Returns what they set.
+pub fn connection(input: &[u8]) -> Settings {
     let (events, fault) = decode(input, input.len().max(1));
     // Short pieces of a long head would spend the fuzzer's time on parsing it again and again.
     let piece = 1 + input.len() / 64 + input.len() % 7;
@@ -35,22 +36,21 @@ pub fn connection(input: &[u8]) {
     }
     fault.into_iter().for_each(|fault| check_reply(Err(fault)));
     check_round_trip(&settings);
+    settings
 }
 
 /// A file is refused with a line that it has, or it loads as what `GET /vm/config` gives back.
-pub fn config_file(input: &[u8]) {
+pub fn config_file(input: &[u8]) -> Option<Settings> {
     let lines = 1..=1 + input.iter().filter(|&&byte| byte == b'\n').count();
-    match ConfigFile::parse(input) {
-        Err(fault) => assert!(lines.contains(&fault.line.unwrap_or(1)), "{fault}"),
-        Ok(file) => {
-            file.unknown_keys();
-            for (key, _) in file.settings.iter().take(4) {
-                let fault = file.locate(Fault::new("").at(key));
-                assert!(lines.contains(&fault.line.unwrap_or(1)), "{fault}");
-            }
-            check_round_trip(&settings_of(file));
-        }
+    let check_line = |fault: Fault| assert!(lines.contains(&fault.line.unwrap_or(1)), "{fault}");
+    let file = ConfigFile::parse(input).map_err(check_line).ok()?;
+    file.unknown_keys();
+    for (key, _) in file.settings.iter().take(4) {
+        check_line(file.locate(Fault::new("").at(key)));
     }
+    let settings = settings_of(file);
+    check_round_trip(&settings);
+    Some(settings)
 }
 
 pub(crate) fn decode(input: &[u8], piece: usize) -> (Vec<Event>, Option<Fault>) {

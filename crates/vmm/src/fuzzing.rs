@@ -1,7 +1,79 @@
 //! What the fuzz targets call. Each takes any bytes, and panics if something that must hold fails.
 
+#![allow(clippy::unwrap_used, reason = "a panic is how these report")]
+
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::AsRawFd;
+
+use rustix::fs::MemfdFlags;
+
+use crate::devices::keyboard::Keyboard;
+use crate::elf::Elf;
+use crate::program::libraries::{Place, SearchPath, parse_cache};
+use crate::program::shebang::Shebang;
+use crate::x86::cmdline::Cmdline;
+use crate::x86::kernel::Kernel;
+use crate::x86::{layout, memory};
+
 pub use crate::devices::virtio::balloon::exercise::exercise as balloon;
 pub use crate::devices::virtio::block::exercise::exercise as block;
 pub use crate::devices::virtio::entropy::exercise::exercise as entropy;
 pub use crate::devices::virtio::net::exercise::exercise as net;
 pub use crate::devices::virtio::vsock::exercise::exercise as vsock;
+pub use crate::program::session::exercise::exercise as agent;
+
+/// A kernel that is accepted lies where it says. The input's last bytes are also its arguments.
+pub fn kernel(input: &[u8]) {
+    let file = file_with(input);
+    let Ok(kernel) = Kernel::inspect(format!("/proc/self/fd/{}", file.as_raw_fd()).into()) else {
+        return;
+    };
+    assert!(kernel.entry >= layout::KERNEL_START && kernel.end <= layout::RAMDISK_LIMIT);
+    _ = kernel.load(&memory::allocate(kernel.end.next_multiple_of(layout::MIB)).unwrap());
+
+    let arguments = String::from_utf8_lossy(&input[input.len().saturating_sub(64)..]);
+    let cmdline = Cmdline {
+        boot_args: Some(arguments.replace('\0', "")),
+        added: String::new(),
+    };
+    if let Ok(line) = cmdline.build(&kernel, &[], 1) {
+        assert!(line.len() <= kernel.max_cmdline && line.contains("virtio_mmio.device="));
+    }
+}
+
+/// Reads the input as a program, as a script, and as the loader's cache.
+pub fn program(input: &[u8]) {
+    if let Ok(Some(elf)) = Elf::read(&file_with(input))
+        && let Ok(needs) = elf.needs()
+    {
+        SearchPath::default().of_dependency(&needs, &Place::same("/"));
+    }
+    if let Some(script) = Shebang::parse(input) {
+        assert!(!(script.interpreter.as_os_str().as_encoded_bytes()).contains(&b'\n'));
+    }
+    assert!(parse_cache(input).is_none_or(|cache| cache.len() <= input.len() / 24));
+}
+
+/// After any accesses, the i8042 has little to say and still passes its self-test.
+pub fn keyboard(input: &[u8]) {
+    let mut keyboard = Keyboard::new(vmm_sys_util::eventfd::EventFd::new(0).unwrap());
+    for &[access, byte] in input.as_chunks().0 {
+        match access % 4 {
+            0 => keyboard.press_ctrl_alt_del(),
+            1 => keyboard.write_command(byte),
+            2 => keyboard.write_data(byte),
+            _ => _ = keyboard.read_data(),
+        }
+    }
+    (0..16).for_each(|_| _ = keyboard.read_data());
+    assert_eq!(keyboard.read_status() & 1, 0);
+    keyboard.write_command(0xaa);
+    assert_eq!(keyboard.read_data(), 0x55);
+}
+
+fn file_with(bytes: &[u8]) -> File {
+    let mut file = File::from(rustix::fs::memfd_create("input", MemfdFlags::CLOEXEC).unwrap());
+    file.write_all(bytes).unwrap();
+    file
+}

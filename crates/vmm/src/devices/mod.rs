@@ -1,7 +1,7 @@
 //! The devices, and the bus that routes a vCPU's accesses to them.
 
 mod console;
-mod keyboard;
+pub mod keyboard;
 mod legacy;
 pub mod virtio;
 

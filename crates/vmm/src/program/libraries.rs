@@ -122,7 +122,7 @@ fn is_library(place: &Place) -> bool {
 }
 
 /// The directory of each x86-64 library, from glibc's `struct cache_file_new`.
-fn parse_cache(bytes: &[u8]) -> Option<HashMap<OsString, Place>> {
+pub fn parse_cache(bytes: &[u8]) -> Option<HashMap<OsString, Place>> {
     const MAGIC: &[u8] = b"glibc-ld.so.cache1.1";
     const HEADER_SIZE: usize = 48;
     const ELF_X86_64: u32 = 0x303;

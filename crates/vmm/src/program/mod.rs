@@ -6,9 +6,9 @@
 mod archive;
 mod bundle;
 mod job;
-mod libraries;
+pub(crate) mod libraries;
 mod root_disk;
-mod session;
+pub(crate) mod session;
 pub(crate) mod shebang;
 
 use std::ffi::OsString;

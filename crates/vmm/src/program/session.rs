@@ -223,5 +223,7 @@ pub fn create_output(path: &Path, mode: u32) -> Result<NamedTempFile> {
     create().file_context(WRITE_OUTPUT, path)
 }
 
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod exercise;
 #[cfg(test)]
 mod tests;

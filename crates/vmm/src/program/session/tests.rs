@@ -1,9 +1,7 @@
 //! These play an agent that has been taken over.
 
-use std::path::PathBuf;
-
+use super::exercise::{exercise, hear};
 use super::*;
-use vmm_sys_util::eventfd::EventFd;
 
 const SUCCESS: (Kind, &[u8]) = (Kind::Exited, &[0; 4]);
 const SET_UID_FILE: (Kind, &[u8]) = (Kind::File, &0o104_755_u32.to_le_bytes());
@@ -14,33 +12,6 @@ fn frames(frames: &[(Kind, &[u8])]) -> Vec<u8> {
         protocol::send(&mut wire, *kind, payload).unwrap();
     }
     wire
-}
-
-/// Runs a session whose guest sends `wire` and then panics.
-fn hear(wire: &[u8], output: PathBuf) -> Result<Finished> {
-    let (agent, mut guest) = UnixStream::pair().unwrap();
-    guest.write_all(wire).unwrap();
-    drop(guest);
-    let lifecycle = Lifecycle::new().unwrap();
-    lifecycle.end(Ok(Exit::Panic));
-    let console = Console::new(EventFd::new(0).unwrap(), Box::new(io::sink())).unwrap();
-    let session = Session {
-        job: Job {
-            name: "program".into(),
-            archive: Default::default(),
-            request: Vec::new(),
-            outputs: vec![output],
-        },
-        agent,
-        max_output_size: 8,
-        boot_timeout: Duration::MAX,
-    };
-    session.run(
-        &lifecycle,
-        &console,
-        None,
-        [&mut io::sink(), &mut io::sink()],
-    )
 }
 
 #[test]
@@ -87,7 +58,6 @@ fn the_guests_words_cannot_drive_the_terminal() {
 
 #[test]
 fn damaged_conversations_end_and_write_only_the_file_asked_for() {
-    let directory = tempfile::tempdir().unwrap();
     let whole = frames(&[
         (Kind::Stdout, b"out"),
         (Kind::Stderr, b"err"),
@@ -100,10 +70,6 @@ fn damaged_conversations_end_and_write_only_the_file_asked_for() {
     for _ in 0..1000 {
         let mut wire = whole.clone();
         wire[random.usize(..whole.len())] = random.u8(..) >> random.u8(..8);
-        _ = hear(&wire, directory.path().join("out"));
+        exercise(&wire);
     }
-    let names = fs::read_dir(&directory)
-        .unwrap()
-        .map(|entry| entry.unwrap().file_name());
-    assert_eq!(names.collect::<Vec<_>>(), ["out"]);
 }

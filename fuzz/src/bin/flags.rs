@@ -1,0 +1,49 @@
+//! The flags of `tallyvm run` and Firecracker's, one argument to a line, and their values alone.
+
+#![cfg_attr(fuzzing, no_main)]
+#![allow(dead_code, reason = "only the parsers of the modules below are used")]
+
+#[path = "../../../crates/vmm/src/bin/tallyvm/args.rs"]
+mod args;
+#[path = "../../../crates/nmi/src/host/cpus.rs"]
+mod cpus;
+#[path = "../../../crates/vmm/src/bin/tallyvm/devices.rs"]
+mod devices;
+#[path = "../../../crates/vmm/src/bin/tallyvm/firecracker/flags.rs"]
+mod flags;
+
+use std::fmt::{Debug, Display};
+
+use clap::Parser;
+use tallyvm::MacAddress;
+use tallyvm::pmu::Event;
+
+fn check_round_trip<T: Debug + Display + PartialEq>(text: &str, parse: fn(&str) -> Option<T>) {
+    if let Some(value) = parse(text) {
+        assert_eq!(parse(&value.to_string()), Some(value));
+    }
+}
+
+fn check_value(text: &str) {
+    check_round_trip::<Event>(text, |text| text.parse().ok());
+    check_round_trip::<MacAddress>(text, |text| text.parse().ok());
+    // Only the kernel writes these lists, and a long range would just be slow.
+    if text.split([',', '-']).all(|number| number.len() <= 3) {
+        check_round_trip(text, cpus::Cpus::parse);
+    }
+    // An event's name becomes part of a path.
+    assert!(!(text.parse::<Event>()).is_ok_and(|event| event.to_string().contains('/')));
+}
+
+fn exercise(input: &[u8]) {
+    let text = String::from_utf8_lossy(input);
+    text.split(['\n', '=']).for_each(check_value);
+    let arguments = ["tallyvm"].into_iter().chain(text.lines());
+    if text.starts_with("--") {
+        _ = flags::Flags::try_parse_from(arguments);
+    } else if let Ok(args::Command::Run(run)) = args::Command::try_parse_from(arguments) {
+        _ = run.pmu_request().check();
+    }
+}
+
+tallyvm_fuzz::target!(exercise);
