@@ -6,12 +6,17 @@ mkdir -p "$2"
 cd "$2"
 
 case $1 in
+agent)
+    # Hello, Stdout, Exited, File, and FileData twice.
+    printf '\0\0\0\0\0\12\1\0\0\0x\14\4\0\0\0\0\0\0\0\16\4\0\0\0\355\201\0\0\17\1\0\0\0x\17\0\0\0\0' >whole-run
+    ;;
 api)
     cp "$checkout/crates/api/samples/config.json" .
     count=0
     sed -n 's/ => .*//p' "$checkout"/crates/vmm/tests/firecracker/*.txt | while read -r method path body; do
+        count=$((count + 1))
         printf '%s %s HTTP/1.1\r\nConnection: keep-alive\r\nExpect: 100-continue\r\nContent-Length: %s\r\n\r\n%s' \
-            "$method" "$path" ${#body} "$body" >"request-$((count += 1))"
+            "$method" "$path" ${#body} "$body" >"request-$count"
     done
     ;;
 devices)
@@ -23,7 +28,11 @@ executables)
     link() { echo 'void _start(void) {}' | cc -xc - -nostdlib -s -Wl,-z,noseparate-code,-z,norelro "$@"; }
     link -static -no-pie -o kernel
     link -Wl,-rpath,/lib:\$ORIGIN/lib,--no-as-needed -lc -o program
-    { head -c 514 /dev/urandom && printf HdrS && head -c 506 /dev/urandom; } >bzImage
+    head -c 3000 /dev/zero >bzImage
+    # The setup header's magic and version, its flags, and the command line's size.
+    for field in '0x202 HdrS\17\2' '0x211 \1' '0x236 \1\0\377\7'; do
+        printf %b "${field#* }" | dd of=bzImage bs=1 seek=$((${field% *})) conv=notrunc status=none
+    done
     head -c 4096 /etc/ld.so.cache >cache
     echo '#!/usr/bin/env -S A=b sh -e' >script
     ;;
