@@ -20,9 +20,9 @@ const CHECKPATCH_OPTIONS: [&str; 3] = [
 ];
 
 impl Lab {
-    /// Checks that each patch of `kernel-patches/` satisfies `checkpatch.pl --strict`, and unless
-    /// `style_only`, that what it touches then compiles.
-    pub fn check_series(&self, style_only: bool) -> Result<()> {
+    /// Checks that each patch of `kernel-patches/` satisfies `checkpatch.pl --strict`, and from
+    /// the one numbered `build_from` on, that what it touches then compiles.
+    pub fn check_series(&self, build_from: Option<usize>) -> Result<()> {
         // Only the debug configuration has every file that the series touches.
         let (series, config) = (Variant::Patched.series()?, Variant::Debug.config()?);
         let source = self.linux_source(Variant::Stock)?;
@@ -38,7 +38,7 @@ impl Lab {
                     checkpatch(patch, &source)
                 })
             })?;
-            if !style_only {
+            if build_from.is_some_and(|first| index + 1 >= first) {
                 let so_far = series.first(index + 1);
                 let key = so_far.add_to(source_key.clone()).with(&config);
                 self.cache.entry("checked", &key, |_| {

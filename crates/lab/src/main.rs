@@ -31,6 +31,14 @@ enum Action {
         /// Only run checkpatch.pl
         #[arg(long)]
         style_only: bool,
+        /// Compile only from the patch with this number on
+        #[arg(
+            long,
+            value_name = "N",
+            default_value_t = 1,
+            conflicts_with = "style_only"
+        )]
+        from: usize,
     },
     /// Run the guest tests with the debug host in place of each host that has the series
     DebugTests {
@@ -73,7 +81,9 @@ fn act(lab: &Lab, action: Action) -> Result<u8> {
             }
             Ok(outcome.code)
         }
-        Action::CheckSeries { style_only } => lab.check_series(style_only).map(|()| 0),
+        Action::CheckSeries { style_only, from } => {
+            lab.check_series((!style_only).then_some(from)).map(|()| 0)
+        }
         Action::DebugTests { arguments } => lab.run_debug_tests(&arguments).map(|()| 0),
         Action::Selftests { hosts, cpu } => {
             for host in hosts {
