@@ -14,6 +14,7 @@ pub mod progress;
 pub mod recording;
 pub mod report;
 pub mod results;
+pub mod running;
 pub mod site;
 pub mod test_suite;
 pub mod tools;

@@ -1,12 +1,13 @@
 //! The real `perf record` beside a workload, and what it adds to the workload's cost.
 
 use std::io::{BufRead, BufReader, Write};
-use std::process::{Child, ChildStdout, Command, Stdio};
+use std::process::{ChildStdout, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
 use crate::figure::{Figure, Sample};
 use crate::gauge::Gauge;
+use crate::running::Running;
 
 /// Where the samples go, in the working directory.
 const FILE: &str = "perf.data";
@@ -18,7 +19,7 @@ pub const ADDED: &str = "What profiling adds";
 /// A `perf record` that samples only when told to, so that its start and end are not measured.
 #[derive(Debug)]
 pub struct Recording {
-    perf: Child,
+    perf: Running,
     answers: BufReader<ChildStdout>,
 }
 
@@ -34,7 +35,10 @@ impl Recording {
             .spawn()
             .context("cannot start perf")?;
         let answers = BufReader::new(perf.stdout.take().expect("it is piped"));
-        let mut recording = Self { perf, answers };
+        let mut recording = Self {
+            perf: Running(perf),
+            answers,
+        };
         recording.tell("ping")?;
         Ok(recording)
     }
@@ -50,7 +54,7 @@ impl Recording {
     /// Ends the recording, and returns those fields of each sample as `perf script` prints them.
     pub fn finish(mut self, fields: &str) -> Result<String> {
         self.tell("stop")?;
-        let status = self.perf.wait()?;
+        let status = self.perf.0.wait()?;
         ensure!(status.success(), "perf record ended with {status}");
         let mut script = Command::new("perf");
         script.args(["script", "-i", FILE, "-F", fields]);
@@ -63,19 +67,12 @@ impl Recording {
     }
 
     fn tell(&mut self, command: &str) -> Result<()> {
-        let commands = self.perf.stdin.as_mut().expect("it is piped");
+        let commands = self.perf.0.stdin.as_mut().expect("it is piped");
         let mut answer = String::new();
         let _ = commands.write_all(format!("{command}\n").as_bytes());
         self.answers.read_line(&mut answer)?;
         ensure!(answer.ends_with("ack\n"), "perf record ended early");
         Ok(())
-    }
-}
-
-impl Drop for Recording {
-    fn drop(&mut self) {
-        let _ = self.perf.kill();
-        let _ = self.perf.wait();
     }
 }
 

@@ -5,10 +5,9 @@ use std::process;
 
 use anyhow::{Context, Result};
 
-use super::{Benchmark, Published, THESIS};
+use super::{Benchmark, Published, THESIS, THESIS_MODES};
 use crate::figure::{Figure, Quantity, Sample};
 use crate::gauge::Gauge;
-use crate::mode::Mode;
 use crate::recording::{ADDED, Comparison, Recording, WHOLE};
 use crate::tools::Program;
 
@@ -26,7 +25,6 @@ const FUNCTIONS: [(&str, &str); 6] = [
     ("tree_bbb", "bbb (10%)"),
     ("tree_c", "c (30%)"),
 ];
-const THESIS_MODES: &[Mode] = &[Mode::BareMetal, Mode::Emulated, Mode::NmiPassthrough];
 
 pub const BENCHMARK: Benchmark = Benchmark {
     title: "perf record -g on a call tree",

@@ -43,6 +43,8 @@ pub const WITH_LBR: &str = "--pmu-lbr";
 const WITH_SELECTORS: &[&str] = &["--pmu-msrs", "counters,globals,selectors"];
 
 const THESIS: &str = "the thesis";
+/// The columns of its tables of whole workloads.
+const THESIS_MODES: &[Mode] = &[Mode::BareMetal, Mode::Emulated, Mode::NmiPassthrough];
 const RFC: &str = "the RFC";
 const MAIL: &str = "the mail";
 

@@ -6,17 +6,17 @@ use std::net::{Ipv4Addr, TcpListener, TcpStream, UdpSocket};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::chown;
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 use std::time::Duration;
 use std::{io, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{Benchmark, Published, THESIS};
+use super::{Benchmark, Published, THESIS, THESIS_MODES};
 use crate::figure::{Figure, Quantity, Sample};
 use crate::gauge::Gauge;
-use crate::mode::Mode;
 use crate::recording::{ADDED, Comparison, Recording, WHOLE};
+use crate::running::Running;
 use crate::tools::Program;
 
 const LATENCY: &str = "A request's mean latency";
@@ -27,7 +27,6 @@ const NOBODY: u32 = 65534;
 const LOAD: Duration = Duration::from_secs(6);
 /// wrk runs on to its next multiple of 100 ms.
 const LAB_LOAD: Duration = Duration::from_millis(50);
-const THESIS_MODES: &[Mode] = &[Mode::BareMetal, Mode::Emulated, Mode::NmiPassthrough];
 /// Has wrk mark the start and the end of its load on standard error.
 const SCRIPT: &str = r#"
 function init() io.stderr:write("\n") end
@@ -78,16 +77,6 @@ pub const BENCHMARK: Benchmark = Benchmark {
     ],
     ..Benchmark::new("nginx", measure)
 };
-
-/// A child that does not outlive a failure.
-struct Running(Child);
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
-}
 
 fn measure(gauge: &Gauge) -> Result<Vec<Figure>> {
     bring_up_loopback().context("cannot bring up the loopback interface")?;

@@ -23,7 +23,7 @@ const ROWS: [(&str, u32, u64); 6] = [
     ("cycles, ", event::CYCLES, 200),
     ("instructions, ", event::INSTRUCTIONS, 200),
 ];
-const THESIS_MODES: &[Mode] = &[
+const PUBLISHED_MODES: &[Mode] = &[
     Mode::BareMetal,
     Mode::Emulated,
     Mode::PmuPassthrough,
@@ -43,7 +43,7 @@ pub const BENCHMARK: Benchmark = Benchmark {
             authors: THESIS,
             source: "worked out from table 4.2",
             quantity: Quantity::Nanoseconds,
-            modes: THESIS_MODES,
+            modes: PUBLISHED_MODES,
             rows: &[
                 ("period 10000", &[3400., 31000., 14000., 7100.]),
                 ("period 1000", &[2060., 24350., 10810., 3470.]),
@@ -55,7 +55,7 @@ pub const BENCHMARK: Benchmark = Benchmark {
             authors: THESIS,
             source: "table 4.2",
             quantity: Quantity::Nanoseconds,
-            modes: THESIS_MODES,
+            modes: PUBLISHED_MODES,
             rows: &[
                 ("period 200000", &[0.2e6, 0.2e6, 0.2e6, 0.2e6]),
                 ("period 10000", &[0.234e6, 0.51e6, 0.34e6, 0.271e6]),

@@ -37,6 +37,10 @@ pub fn draw(grid: &Grid, axis: &str, is_ours: bool) -> Result<String> {
     let mut svg = String::new();
     {
         let area = SVGBackend::with_string(&mut svg, (WIDTH, height)).into_drawing_area();
+        if is_ours {
+            // So that the chart can be read on a dark page too.
+            area.fill(&WHITE)?;
+        }
         let mut chart = ChartBuilder::on(&area)
             .margin_left(NAME_WIDTH)
             .margin_right(30)
