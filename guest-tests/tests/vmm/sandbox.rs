@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
@@ -51,6 +52,21 @@ fn every_thread_of_run_is_confined_unless_told_otherwise() {
     });
 }
 
+/// As `ip tuntap add tap0 mode tap user USER`, which BusyBox cannot do.
+fn make_users_tap() {
+    let tun = fs::File::open("/dev/net/tun").unwrap();
+    // SAFETY: zeros are a valid request, which outlives the one call that is given a pointer.
+    unsafe {
+        let mut request: libc::ifreq = std::mem::zeroed();
+        request.ifr_name[..4].copy_from_slice(&b"tap0".map(u8::cast_signed));
+        request.ifr_ifru.ifru_flags = libc::IFF_TAP.try_into().unwrap();
+        let fd = tun.as_raw_fd();
+        assert_eq!(libc::ioctl(fd, libc::TUNSETIFF, &raw mut request), 0);
+        assert_eq!(libc::ioctl(fd, libc::TUNSETOWNER, u64::from(USER)), 0);
+        assert_eq!(libc::ioctl(fd, libc::TUNSETPERSIST, 1_u64), 0);
+    }
+}
+
 /// Holds what the jailer would put there, and a guest that counts branches.
 fn make_jail() {
     let config = serde_json::json!({
@@ -79,7 +95,6 @@ fn make_jail() {
         ln "$TALLYVM_KERNEL" jail/vmlinux
         truncate -s 1M jail/disk
         mv initrd jail
-        tunctl -t tap0 -u {USER} > /dev/null
         chown {USER}:{USER} jail jail/run jail/dev/kvm jail/dev/net/tun jail/disk"#
     ))
     .output();
@@ -108,6 +123,7 @@ fn jailed(arguments: &str) -> Command {
 fn an_ordinary_user_gets_passthrough_in_an_empty_chroot() {
     on_host(Host::patched().lab_only(), || {
         make_jail();
+        make_users_tap();
         let mut command = jailed(
             "--id jailed --start-time-us 1000 --start-time-cpu-us 0 --parent-cpu-time-us 100 \
              --config-file config.json",
