@@ -49,7 +49,10 @@ const EVERY_THREAD: &[Rule] = &[
     Any(close),
     Any(poll),
     Any(ppoll),
+    // Which of these rustix makes depends on features that any crate in a program can switch on.
+    Any(epoll_wait),
     Any(epoll_pwait),
+    Any(epoll_pwait2),
     Any(futex),
     Any(sched_yield),
     Any(clock_gettime),
@@ -109,7 +112,7 @@ const OWNER: &[Rule] = &[
     Any(pread64),
     // Taking the terminal.
     With(fcntl, 1, libc::F_DUPFD_CLOEXEC),
-    Any(getpgid),
+    Any(getpgrp),
     Ioctl(|| libc::TIOCGPGRP),
     Ioctl(|| libc::TCGETS),
     Ioctl(|| libc::TCGETS2),

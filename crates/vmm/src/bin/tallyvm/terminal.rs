@@ -1,7 +1,7 @@
 //! Lends the terminal to the guest, and takes it back however the process ends.
 
 use std::ffi::c_int;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::OnceLock;
 use std::{mem, ptr};
 
@@ -19,7 +19,7 @@ impl RawMode {
     /// Does nothing unless `input` is a terminal, and this process is not in its background.
     pub fn enter(input: OwnedFd) -> Option<Self> {
         let saved = termios::tcgetattr(&input).ok()?;
-        if termios::tcgetpgrp(&input).is_ok_and(|group| group != rustix::process::getpgrp()) {
+        if is_in_background(&input) {
             return None;
         }
         let (terminal, saved) = SAVED.get_or_init(|| (input, saved));
@@ -41,6 +41,13 @@ impl Drop for RawMode {
     fn drop(&mut self) {
         restore();
     }
+}
+
+/// Whether reading `terminal`, or changing its settings, would stop this process.
+pub fn is_in_background(terminal: impl AsFd) -> bool {
+    // Asked first, so that any terminal puts the sandbox to the test, not only a controlling one.
+    let own = rustix::process::getpgrp();
+    termios::tcgetpgrp(terminal).is_ok_and(|foreground| foreground != own)
 }
 
 /// Safe in a signal handler.
@@ -89,11 +96,12 @@ pub fn restore_on(signal: c_int) {
 #[cfg(test)]
 mod tests {
     use rustix::pty::{self, OpenptFlags};
+    use tallyvm::sandbox::{Role, confine};
 
     use super::*;
 
     #[test]
-    fn a_panic_restores_the_terminal() {
+    fn a_confined_thread_takes_the_terminal_and_its_panic_restores_it() {
         let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY;
         let controller = pty::openpt(flags).unwrap();
         pty::unlockpt(&controller).unwrap();
@@ -101,10 +109,12 @@ mod tests {
         let settings = || format!("{:?}", termios::tcgetattr(&terminal).unwrap());
         let before = settings();
 
-        let panic = std::panic::catch_unwind(|| {
+        let owner = || {
+            confine(&[Role::Owner]).unwrap();
             let _raw = RawMode::enter(terminal.try_clone().unwrap());
             std::panic::resume_unwind(Box::new(settings()));
-        });
+        };
+        let panic = std::thread::scope(|scope| scope.spawn(owner).join());
         assert_ne!(*panic.unwrap_err().downcast::<String>().unwrap(), before);
         assert_eq!(settings(), before);
     }

@@ -9,6 +9,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::FileType;
 
+use crate::terminal;
+
 /// How many bytes the guest has written, and how many more found no room.
 #[derive(Default)]
 pub struct Counts {
@@ -42,8 +44,11 @@ pub fn output() -> io::Result<File> {
 }
 
 /// Standard input, if it is a terminal or a pipe. Anything else is not worth a thread.
+///
+/// A server is often put in a shell's background, where the user's next key would stop it.
 pub fn input() -> io::Result<Option<OwnedFd>> {
     let stdin = io::stdin();
     let is_pipe = FileType::from_raw_mode(rustix::fs::fstat(&stdin)?.st_mode) == FileType::Fifo;
-    ((is_pipe || stdin.is_terminal()).then(|| stdin.as_fd().try_clone_to_owned())).transpose()
+    let is_ours = is_pipe || stdin.is_terminal() && !terminal::is_in_background(&stdin);
+    (is_ours.then(|| stdin.as_fd().try_clone_to_owned())).transpose()
 }
