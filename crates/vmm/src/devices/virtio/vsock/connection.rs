@@ -27,7 +27,8 @@ pub struct Connection {
     forwarded: Wrapping<u32>,
     forwarded_as_reported: Wrapping<u32>,
     guest_shutdown: u32,
-    guest_has_reset: bool,
+    /// The guest has forgotten it. It lasts until the host has taken the backlog.
+    pub guest_has_reset: bool,
 
     may_be_readable: bool,
     sent: Wrapping<u32>,
@@ -124,7 +125,9 @@ impl Connection {
         }
         let mut header = match self.owed.take() {
             Some(op) => self.ports.to_guest(op),
-            None => (self.read_from_host(buffer)).or_else(|| self.report_shutdown())?,
+            None => (self.read_from_host(buffer))
+                .or_else(|| self.report_shutdown())
+                .or_else(|| self.report_credit())?,
         };
         (header.buf_alloc, header.fwd_cnt) = (self.window, self.forwarded.0);
         self.forwarded_as_reported = self.forwarded;
@@ -191,11 +194,6 @@ impl Connection {
             }
         };
         self.forwarded += u32::try_from(length).unwrap_or(self.window);
-        // Linux sends no more ahead than its own window, even if ours is larger.
-        let threshold = self.window.min(self.guest_window) / 4;
-        if (self.forwarded - self.forwarded_as_reported).0 > threshold {
-            self.owe(packet::CREDIT_UPDATE);
-        }
         length
     }
 
@@ -239,6 +237,14 @@ impl Connection {
                 ..self.ports.to_guest(packet::SHUTDOWN)
             }
         })
+    }
+
+    /// Linux never asks for credit. It sends no more ahead than its own window, even if ours is
+    /// larger, and that can shrink at any time.
+    fn report_credit(&self) -> Option<Header> {
+        let threshold = self.window.min(self.guest_window) / 4;
+        ((self.forwarded - self.forwarded_as_reported).0 > threshold)
+            .then(|| self.ports.to_guest(packet::CREDIT_UPDATE))
     }
 
     /// How many bytes may go to the guest now.

@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
 
 use super::connection::{Broken, Connection};
 use super::packet::{self, Header, Ports};
@@ -42,6 +43,7 @@ const INPUT: EventFlags = EventFlags::IN.union(EventFlags::ET);
 
 pub struct Switchboard {
     epoll: OwnedFd,
+    capacity: usize,
     has_events: bool,
     listener: Option<(OwnedFd, PathBuf)>,
     has_calls: bool,
@@ -69,6 +71,7 @@ impl Switchboard {
         Ok(Self {
             listener: path.map(listen).transpose()?,
             epoll,
+            capacity: capacity(getrlimit(Resource::Nofile).current),
             has_events: false,
             has_calls: false,
             reserved,
@@ -114,16 +117,16 @@ impl Switchboard {
         let ports = header.guests_ports();
         self.statistics.packets_from_guest += 1;
         self.statistics.bytes_from_guest += data.map_or(0, |data| data.len() as u64);
-        let outcome = match data {
-            _ if header.kind != packet::STREAM => Err(Broken),
-            _ if self.connections.contains_key(&ports) => {
+        let data = data.filter(|_| header.kind == packet::STREAM);
+        let outcome = match self.connections.get(&ports) {
+            Some(connection) if !connection.guest_has_reset => {
                 return self.change(ports, |it| it.receive(header, data.ok_or(Broken)?));
             }
-            Some(_) if header.op == packet::REQUEST => self.call_host(header),
+            None if header.op == packet::REQUEST && data.is_some() => self.call_host(header),
             _ => Err(Broken),
         };
         if outcome.is_err() && header.op != packet::RESET {
-            self.reset(ports);
+            self.send_reset(ports);
         }
     }
 
@@ -174,7 +177,7 @@ impl Switchboard {
     }
 
     fn is_full(&self) -> bool {
-        self.connections.len() + self.callers.len() >= MAX_CONNECTIONS
+        self.connections.len() + self.callers.len() >= self.capacity
     }
 
     fn window(&self) -> u32 {
@@ -270,12 +273,14 @@ impl Switchboard {
         match outcome {
             Ok(()) if connection.is_over() => self.forget(ports),
             Ok(()) => _ = self.ready.insert(ports),
-            Err(Broken) => self.reset(ports),
+            Err(Broken) => {
+                self.forget(ports);
+                self.send_reset(ports);
+            }
         }
     }
 
-    fn reset(&mut self, ports: Ports) {
-        self.forget(ports);
+    fn send_reset(&mut self, ports: Ports) {
         if self.resets.len() < MAX_PENDING_RESETS {
             self.resets.push_back(ports);
         }
@@ -291,11 +296,18 @@ impl Switchboard {
     pub fn assert_bounds(&self) {
         let is_known = |ports| self.connections.contains_key(ports);
         assert!(self.ready.iter().all(is_known) && self.resets.len() <= MAX_PENDING_RESETS);
-        assert!(self.connections.len() + self.callers.len() <= MAX_CONNECTIONS);
+        assert!(self.connections.len() + self.callers.len() <= self.capacity);
         assert!((self.connections.values()).all(|it| it.backlog() <= WIDE_WINDOW as usize));
         let open = self.statistics.connections_opened - self.statistics.connections_closed;
         assert_eq!(open, self.connections.len() as u64);
     }
+}
+
+/// How many connections there may be in a process that can have so many descriptors. If a guest
+/// could take them all, no client of the API could connect.
+pub fn capacity(descriptors: Option<u64>) -> usize {
+    let share = descriptors.and_then(|limit| usize::try_from(limit / 4 * 3).ok());
+    share.map_or(MAX_CONNECTIONS, |share| share.min(MAX_CONNECTIONS))
 }
 
 fn token(ports: Ports) -> EventData {

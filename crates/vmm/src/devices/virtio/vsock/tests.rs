@@ -10,7 +10,7 @@ use virtio_bindings::virtio_mmio::VIRTIO_MMIO_CONFIG;
 
 use super::exercise::*;
 use super::packet::*;
-use super::switchboard::{MAX_CONNECTIONS, MAX_PENDING_RESETS, WIDE_WINDOW};
+use super::switchboard::{MAX_CONNECTIONS, MAX_PENDING_RESETS, WIDE_WINDOW, capacity};
 use super::*;
 use crate::devices::virtio::driver::{MEMORY, for_each_seed};
 
@@ -157,6 +157,9 @@ fn a_slow_reader_gets_all_that_the_guest_sent_before_its_reset() {
         rig.send(header(PORTS, DATA, WIDE_WINDOW), &[7; 64 << 10]);
     }
     rig.send(header(PORTS, RESET, 0), &[]);
+    // Until then the ports are taken.
+    rig.send(header(PORTS, REQUEST, 100), &[]);
+    assert_eq!(rig.replies().pop(), Some((RESET, 0, vec![])));
     let (early, _) = drain(&host);
     rig.driver.settle();
     let (late, has_ended) = drain(&host);
@@ -174,6 +177,17 @@ fn the_host_sends_no_more_than_the_guests_window() {
     update.fwd_cnt = 3;
     rig.send(update, &[]);
     assert_eq!(rig.replies(), [(DATA, 0, b"efg".into()), asking]);
+}
+
+#[test]
+fn a_guest_that_shrinks_its_window_gets_the_credit_that_it_then_waits_for() {
+    let (mut rig, _host) = connected(WIDE_WINDOW);
+    rig.send(header(PORTS, DATA, WIDE_WINDOW), &[0; 32 << 10]);
+    assert_eq!(rig.replies(), []);
+    rig.send(header(PORTS, CREDIT_UPDATE, 16 << 10), &[]);
+    let (update, _) = rig.receive().unwrap();
+    assert_eq!((update.op, update.fwd_cnt), (CREDIT_UPDATE, 32 << 10));
+    assert_eq!(rig.replies(), []);
 }
 
 #[test]
@@ -230,6 +244,13 @@ fn floods_of_calls_are_refused_past_the_limit() {
     assert_eq!(rig.replies(), [(SHUTDOWN, CLOSED, vec![])]);
     let guest = 2000;
     rig.connect(Ports { guest, ..PORTS }, 100);
+}
+
+#[test]
+fn a_quarter_of_the_descriptors_is_kept_from_the_guest() {
+    // A shell's usual limit, the jailer's, and none.
+    let limits = [Some(1024), Some(2048), None];
+    assert_eq!(limits.map(capacity), [768, 1023, 1023]);
 }
 
 #[test]
