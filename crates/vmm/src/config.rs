@@ -93,7 +93,8 @@ impl ConfigBuilder {
     ///
     /// `pci=off`, the root drive's arguments and the addresses of the virtio devices are added,
     /// ahead of any `--`. Without `reboot=panic_warm` a panic ends the machine as a reboot, or,
-    /// without `panic=`, not at all.
+    /// without `panic=`, not at all. As the guest need not be Linux, its memory only has to hold
+    /// the kernel and the initrd, unless it is to run a program.
     pub fn boot_args(mut self, arguments: impl Into<String>) -> Self {
         self.cmdline.boot_args = Some(arguments.into());
         self
@@ -220,6 +221,7 @@ impl ConfigBuilder {
             Some(_) => Some(program::KERNEL_ARGUMENTS.into()),
             None => root.map(Drive::root_arguments),
         };
+        let is_surely_linux = self.cmdline.boot_args.is_none() || job.is_some();
         let config = Config {
             cmdline: self
                 .cmdline
@@ -241,7 +243,7 @@ impl ConfigBuilder {
             balloon: self.balloon,
             job,
         };
-        config.check_memory()?;
+        config.check_memory(is_surely_linux)?;
         Ok(config)
     }
 
@@ -296,10 +298,11 @@ impl Config {
         }
     }
 
-    fn check_memory(&self) -> Result<()> {
+    fn check_memory(&self, must_suit_linux: bool) -> Result<()> {
         let (initrd, archive) = self.ramdisk_sizes();
         let ramdisk = initrd.saturating_add(archive);
-        let room = layout::RAMDISK_LIMIT - self.kernel.end.next_multiple_of(MIB);
+        let kernel_end = self.kernel.end.next_multiple_of(MIB);
+        let room = layout::RAMDISK_LIMIT - kernel_end;
         if ramdisk > room {
             return invalid(format!(
                 "the initrd and the files for the guest come to {} MiB; at most {} MiB can be loaded",
@@ -312,8 +315,11 @@ impl Config {
             + 2 * ramdisk
             + WORKING_MEMORY
             + WORKING_MEMORY_PER_CPU * u64::from(self.cpus);
-        // It also spends 64 bytes on describing each page, and holds a little in reserve.
-        let needed = used + used / 32;
+        let needed = match must_suit_linux {
+            // It also spends 64 bytes on describing each page, and holds a little in reserve.
+            true => used + used / 32,
+            false => kernel_end + ramdisk,
+        };
         if self.memory < needed {
             return Err(Error::TooLittleMemory {
                 given_mib: self.memory / MIB,

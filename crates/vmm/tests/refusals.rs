@@ -165,6 +165,18 @@ fn memory_must_hold_the_unpacked_kernel_and_the_initrd_twice() {
 }
 
 #[test]
+fn with_firecrackers_boot_args_memory_need_only_hold_what_is_loaded() {
+    let directory = Directory::new();
+    directory.write("initrd", [0], 0o644);
+    let [kernel, initrd] = ["vmlinux", "initrd"].map(|name| directory.0.path().join(name));
+    let config = Config::builder(kernel).boot_args("").memory_mib(24);
+    config.clone().build().unwrap();
+    let refusal = config.clone().initrd(&initrd).build().unwrap_err();
+    assert!(refusal.to_string().ends_with("at least 25 MiB"));
+    config.initrd(initrd).memory_mib(25).build().unwrap();
+}
+
+#[test]
 fn bad_settings() {
     let directory = Directory::new();
     fs::create_dir(directory.0.path().join("other")).unwrap();
