@@ -1,5 +1,6 @@
 //! The file of `--config-file`.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
@@ -107,10 +108,33 @@ impl ConfigFile {
         fault
     }
 
-    /// The top-level keys that mean nothing here. They may be misspelt.
-    pub fn unknown_keys(&self) -> Vec<String> {
+    /// What has no effect, as with Firecracker, and is probably a mistake.
+    pub fn warnings(&self) -> Vec<String> {
+        let (keys, ids) = (self.unknown_keys(), self.repeated_ids());
+        let warnings = [
+            (!keys.is_empty()).then(|| format!("ignoring the unknown keys {keys:?}")),
+            (!ids.is_empty())
+                .then(|| format!("ignoring all but the last device with each of the IDs {ids:?}")),
+        ];
+        warnings.into_iter().flatten().collect()
+    }
+
+    fn unknown_keys(&self) -> Vec<String> {
         let known = serde_json::to_value(Settings::default()).unwrap_or_default();
         let members: json::Members = serde_json::from_str(&self.text).unwrap_or_default();
         Vec::from_iter(members.into_keys().filter(|key| known.get(key).is_none()))
+    }
+
+    fn repeated_ids(&self) -> BTreeSet<&str> {
+        let (mut drives, mut interfaces) = (BTreeSet::new(), BTreeSet::new());
+        let repeated = self
+            .settings
+            .iter()
+            .filter_map(|(_, setting)| match setting {
+                Setting::Drive(drive) => drives.replace(&*drive.drive_id),
+                Setting::Interface(interface) => interfaces.replace(&*interface.iface_id),
+                _ => None,
+            });
+        repeated.collect()
     }
 }

@@ -44,7 +44,7 @@ pub fn config_file(input: &[u8]) -> Option<Settings> {
     let lines = 1..=1 + input.iter().filter(|&&byte| byte == b'\n').count();
     let check_line = |fault: Fault| assert!(lines.contains(&fault.line.unwrap_or(1)), "{fault}");
     let file = ConfigFile::parse(input).map_err(check_line).ok()?;
-    file.unknown_keys();
+    file.warnings();
     for (key, _) in file.settings.iter().take(4) {
         check_line(file.locate(Fault::new("").at(key)));
     }

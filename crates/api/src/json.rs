@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::value::RawValue;
 
 use crate::Fault;
@@ -13,17 +13,25 @@ pub const MAX_DEPTH: usize = 32;
 
 pub type Members<'a> = BTreeMap<String, &'a RawValue>;
 
-/// Takes UTF-8, and what Windows saves as "UTF-8 with BOM" or "Unicode".
+/// Takes UTF-8, and UTF-16 that starts with a byte-order mark, as Windows saves it.
 pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, Fault> {
-    const MESSAGE: &str = "not valid Unicode; save it as UTF-8";
-    if let Some((units, [])) = bytes.strip_prefix(b"\xff\xfe").map(<[u8]>::as_chunks) {
-        let units = Vec::from_iter(units.iter().copied().map(u16::from_le_bytes));
-        return (String::from_utf16(&units).map(Cow::from)).map_err(|_| Fault::new(MESSAGE));
+    let refusal = || Fault::new("not text in a known encoding; save it as UTF-8");
+    for unit in [u16::from_le_bytes, u16::from_be_bytes] {
+        if let ([mark, pairs @ ..], []) = bytes.as_chunks()
+            && unit(*mark) == 0xfeff
+        {
+            let units = Vec::from_iter(pairs.iter().copied().map(unit));
+            let text = (String::from_utf16(&units).ok()).filter(|text| !text.contains('\0'));
+            return text.map(Cow::from).ok_or_else(refusal);
+        }
     }
-    match str::from_utf8(bytes) {
-        Ok(text) => Ok(text.trim_start_matches('\u{feff}').into()),
-        Err(error) => Err(Fault::new(MESSAGE).on_line(line_at(bytes, error.valid_up_to()))),
-    }
+    // JSON has no NULs, but other encodings are full of them.
+    let offset = match str::from_utf8(bytes).map(|text| (text, text.find('\0'))) {
+        Ok((text, None)) => return Ok(text.trim_start_matches('\u{feff}').into()),
+        Ok((_, Some(offset))) => offset,
+        Err(error) => error.valid_up_to(),
+    };
+    Err(refusal().on_line(line_at(bytes, offset)))
 }
 
 pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T, Fault> {
@@ -32,18 +40,21 @@ pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T, Fault> {
     let value = serde_path_to_error::deserialize(&mut deserializer).map_err(|error| {
         let key = error.path().to_string();
         // A syntax error leaves a last step unknown, and the root is a dot.
-        explain(error.inner()).at(key.trim_end_matches(['?', '.']))
+        explain(error.inner(), text).at(key.trim_end_matches(['?', '.']))
     })?;
-    deserializer.end().map_err(|error| explain(&error))?;
+    deserializer.end().map_err(|error| explain(&error, text))?;
     Ok(value)
 }
 
-fn explain(error: &serde_json::Error) -> Fault {
-    let text = error.to_string();
-    let message = (text.rsplit_once(" at line ")).map_or(&*text, |(message, _)| message);
-    let fault = match error.is_data() {
-        true => Fault::new(message),
-        false => Fault::new(format_args!(
+fn explain(error: &serde_json::Error, text: &str) -> Fault {
+    let whole = error.to_string();
+    let message = (whole.rsplit_once(" at line ")).map_or(&*whole, |(message, _)| message);
+    let is_json = || serde_json::from_str::<IgnoredAny>(text).is_ok();
+    let fault = match message {
+        _ if error.is_data() => Fault::new(message),
+        // serde_json takes a choice of the wrong type for bad syntax.
+        "expected value" if is_json() => Fault::new("invalid type: expected a string"),
+        _ => Fault::new(format_args!(
             "not valid JSON at column {}: {message}",
             error.column()
         )),

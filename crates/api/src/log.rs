@@ -131,14 +131,7 @@ impl Log {
             let origin = Location::caller();
             _ = write!(line, ":{}:{}", origin.file(), origin.line());
         }
-        line += "] ";
-        for character in message.to_string().chars() {
-            match character {
-                _ if line.len() >= MAX_LINE => break,
-                _ if character.is_control() => line.extend(character.escape_default()),
-                _ => line.push(character),
-            }
-        }
+        let line = one_line(format_args!("{line}] {message}"));
         state.missed += u64::from(!state.sink.write_line(line));
     }
 
@@ -150,6 +143,19 @@ impl Log {
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// Escapes the control characters in `message`, and cuts it off if it is long.
+pub fn one_line(message: impl Display) -> String {
+    let mut line = String::new();
+    for character in message.to_string().chars() {
+        match character {
+            _ if line.len() >= MAX_LINE => break,
+            _ if character.is_control() => line.extend(character.escape_default()),
+            _ => line.push(character),
+        }
+    }
+    line
 }
 
 #[cfg(test)]

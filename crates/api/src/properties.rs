@@ -1,7 +1,7 @@
 //! Seeded tests of what holds for all requests and config files.
 
 use fastrand::Rng;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::fuzzing::{self, decode, request, settings_of};
 use crate::http::{Event, MAX_HEAD_SIZE};
@@ -102,13 +102,25 @@ fn a_file_saved_on_windows_loads_the_same() {
     let expected = load(SAMPLE).unwrap();
     assert_eq!(expected.drives[0].drive_id, "rootfs");
     let text = format!("\u{feff}{}", SAMPLE.replace('\n', "\r\n"));
-    let utf16 = Vec::from_iter(text.encode_utf16().flat_map(u16::to_le_bytes));
-    assert_eq!(load(text).as_ref(), Ok(&expected));
-    assert_eq!(load(utf16), Ok(expected));
+    for order in [u16::to_le_bytes, u16::to_be_bytes] {
+        let utf16 = Vec::from_iter(text.encode_utf16().flat_map(order));
+        assert_eq!(load(utf16).as_ref(), Ok(&expected));
+    }
+    assert_eq!(load(text), Ok(expected));
 
     let latin1 = Vec::from_iter(SAMPLE.chars().map(|c| u8::try_from(c).unwrap()));
-    let message = load(latin1).unwrap_err().to_string();
-    assert_eq!(message, "line 17: not valid Unicode; save it as UTF-8");
+    let (unmarked_utf16, utf32) = (b"{\0}\0", b"\xff\xfe\0\0{\0\0\0}\0\0\0");
+    for (bytes, line) in [
+        (&*latin1, Some(17)),
+        (unmarked_utf16, Some(1)),
+        (utf32, None),
+    ] {
+        let fault = load(bytes).unwrap_err();
+        assert!(
+            fault.to_string().ends_with("save it as UTF-8") && fault.line == line,
+            "{fault}"
+        );
+    }
 }
 
 #[test]
@@ -133,6 +145,8 @@ fn each_wrong_value_is_answered_with_its_key_and_line() {
                 "{fault}"
             );
             assert_eq!(fault.line, Some(index + 1), "{fault}");
+            let blames_syntax = fault.to_string().contains("not valid JSON");
+            assert_eq!(blames_syntax, wrong == "'x'", "{fault}");
             // A value that parses, and that the machine refuses, is found by its key.
             assert_eq!(file.locate(fault).line, Some(index + 1));
             tried += 1;
@@ -169,8 +183,45 @@ fn wrong_keys_and_punctuation_are_placed_too() {
         let message = load(SAMPLE.replace(right, wrong)).unwrap_err().to_string();
         assert!(message.starts_with(start), "{message}");
     }
-    let file = ConfigFile::parse(SAMPLE.replace("machine-", "machine_").as_bytes());
-    assert_eq!(file.unwrap().unknown_keys(), ["machine_config"]);
+}
+
+#[test]
+fn what_firecracker_ignores_in_a_file_is_warned_of() {
+    let warnings = |text: &str| ConfigFile::parse(text.as_bytes()).unwrap().warnings();
+    assert_eq!(warnings(SAMPLE), [""; 0]);
+    assert_eq!(
+        warnings(&SAMPLE.replace("machine-", "machine_")),
+        [r#"ignoring the unknown keys ["machine_config"]"#]
+    );
+    let drive = r#""drives": [{"drive_id": "rootfs", "is_root_device": false},"#;
+    assert_eq!(
+        warnings(&SAMPLE.replace(r#""drives": ["#, drive)),
+        [r#"ignoring all but the last device with each of the IDs {"rootfs"}"#]
+    );
+}
+
+/// The guest names its devices in this order.
+#[test]
+fn a_device_that_is_put_again_goes_where_firecracker_puts_it() {
+    let mut settings = Settings::default();
+    let mut put = |path: String, body: Value| {
+        let request = request(Method::Put, &path, body.to_string().as_bytes());
+        let Ok(Call::Set(setting)) = Call::parse(&request) else {
+            panic!("{body}");
+        };
+        settings.record(setting);
+    };
+    for (id, is_root) in [("a", false), ("b", false), ("c", false), ("c", true)] {
+        let drive = json!({"drive_id": id, "is_root_device": is_root});
+        put(format!("/drives/{id}"), drive);
+    }
+    for id in ["a", "b", "c", "a"] {
+        let interface = json!({"iface_id": id, "host_dev_name": id});
+        put(format!("/network-interfaces/{id}"), interface);
+    }
+    let drives = settings.drives.iter().map(|it| &*it.drive_id);
+    let interfaces = settings.network_interfaces.iter().map(|it| &*it.iface_id);
+    assert_eq!(String::from_iter(drives.chain(interfaces)), "cbacba");
 }
 
 #[test]

@@ -45,24 +45,14 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// Records `setting`, unchecked. A device takes the place of the one with its ID.
+    /// Records `setting`, unchecked. A device replaces the one with its ID.
     pub fn record(&mut self, setting: Setting) {
         match setting {
             Setting::Balloon(balloon) => self.balloon = Some(balloon),
             Setting::BootSource(source) => self.boot_source = source,
-            Setting::Drive(mut drive) => {
-                drive.is_read_only.get_or_insert(false);
-                drive.io_engine.get_or_insert(IoEngine::Sync);
-                let index = place(&mut self.drives, drive, |drive| &drive.drive_id);
-                // The guest names its disks in this order.
-                if self.drives[index].is_root_device {
-                    self.drives[..=index].rotate_right(1);
-                }
-            }
+            Setting::Drive(drive) => self.record_drive(drive),
             Setting::Entropy(entropy) => self.entropy = Some(entropy),
-            Setting::Interface(interface) => {
-                place(&mut self.network_interfaces, interface, |it| &it.iface_id);
-            }
+            Setting::Interface(interface) => self.record_interface(interface),
             Setting::Machine(machine) => self.machine_config = machine,
             Setting::PartialMachine(change) => {
                 let old = &self.machine_config;
@@ -82,18 +72,30 @@ impl Settings {
         }
         (self.machine_config.cpu_template).take_if(|template| template == "None");
     }
-}
 
-/// Returns the index at which `device` ends up.
-fn place<T>(devices: &mut Vec<T>, device: T, id: fn(&T) -> &String) -> usize {
-    match devices.iter().position(|other| id(other) == id(&device)) {
-        Some(index) => {
-            devices[index] = device;
-            index
+    // The guest names its devices in their order, so these two keep Firecracker's.
+
+    fn record_drive(&mut self, mut drive: Drive) {
+        drive.is_read_only.get_or_insert(false);
+        drive.io_engine.get_or_insert(IoEngine::Sync);
+        let (drives, is_root) = (&mut self.drives, drive.is_root_device);
+        match drives.iter().position(|old| old.drive_id == drive.drive_id) {
+            Some(index) => {
+                drives[index] = drive;
+                if is_root {
+                    drives.swap(0, index);
+                }
+            }
+            None if is_root => drives.insert(0, drive),
+            None => drives.push(drive),
         }
-        None => {
-            devices.push(device);
-            devices.len() - 1
+    }
+
+    fn record_interface(&mut self, interface: Interface) {
+        let interfaces = &mut self.network_interfaces;
+        if let Some(index) = (interfaces.iter()).position(|it| it.iface_id == interface.iface_id) {
+            interfaces.swap_remove(index);
         }
+        interfaces.push(interface);
     }
 }

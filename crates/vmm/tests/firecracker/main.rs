@@ -177,6 +177,11 @@ fn a_wrong_config_file_is_answered_with_the_key_and_the_line() {
             "absent",
             "drives[1].path_on_host (line 8): cannot",
         ),
+        (
+            "./file",
+            r"\new\u001b",
+            r"drives[1].path_on_host (line 8): cannot open the disk \new\u{1b}: ",
+        ),
         ("false", "true", "drives[1] (line 6): "),
         ("cycles", "cycles:u", "pmu.deny[0] (line 11): expected"),
         (

@@ -9,13 +9,14 @@ mod totals;
 mod translate;
 
 use std::env;
+use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
 use std::path::Path;
 use std::time::Duration;
 
 use clap::Parser;
 use tallyvm::{Exit, Vm};
-use tallyvm_api::log::{Level, PROCESS};
+use tallyvm_api::log::{Level, PROCESS, one_line};
 use tallyvm_api::{At, ConfigFile, FIRECRACKER_VERSION, Fault, Server};
 
 use crate::{notify, terminal};
@@ -109,20 +110,21 @@ fn run(flags: &Flags, instance: &mut Instance<'_>) -> Result<Exit, Fault> {
 }
 
 fn load(path: &Path, instance: &mut Instance<'_>) -> Result<ConfigFile, Fault> {
-    let file = ConfigFile::read(path).map_err(|fault| in_file(path, fault))?;
+    // The fault may quote the file.
+    let refuse = |fault| in_file(path, one_line(fault));
+    let file = ConfigFile::read(path).map_err(refuse)?;
     for (key, setting) in &file.settings {
-        (instance.set(setting.clone()).at(key))
-            .map_err(|fault| in_file(path, file.locate(fault)))?;
+        (instance.set(setting.clone()).at(key)).map_err(|fault| refuse(file.locate(fault)))?;
     }
-    if let keys @ [_, ..] = &file.unknown_keys()[..] {
-        let warning = format_args!("{}: ignoring the unknown keys {keys:?}", path.display());
+    for warning in file.warnings() {
+        let warning = in_file(path, warning);
         instance.reporter.log.write(Level::Warn, PROCESS, warning);
     }
     Ok(file)
 }
 
-fn in_file(path: &Path, fault: Fault) -> Fault {
-    Fault::new(format_args!("{}: {fault}", path.display()))
+fn in_file(path: &Path, message: impl Display) -> Fault {
+    Fault::new(format_args!("{}: {message}", path.display()))
 }
 
 fn bind(flags: &Flags) -> Result<Server, Fault> {

@@ -34,8 +34,10 @@ pub fn check(setting: &Setting, machine: &model::Machine) -> Result<(), Fault> {
             interface.probe().at("host_dev_name")
         }
         Setting::Vsock(settings) => {
-            (tallyvm::Vsock::new(&settings.uds_path).probe()).at("uds_path")?;
-            vsock(settings).check().at("guest_cid")
+            (tallyvm::Vsock::new(&settings.uds_path).check()).at("uds_path")?;
+            let vsock = vsock(settings);
+            vsock.check().at("guest_cid")?;
+            vsock.probe().at("uds_path")
         }
         _ => Ok(()),
     }
