@@ -35,6 +35,8 @@ executables)
     done
     head -c 4096 /etc/ld.so.cache >cache
     echo '#!/usr/bin/env -S A=b sh -e' >script
+    # A header, and one descriptor with room for a name of 8 bytes.
+    { printf '\0\0\0\0\10\0\0\0\1\0\0\0\0\0\0\0\30\0\0\0\60\0\0\0' && head -c 16 /dev/zero && printf 'exits\0\0\0'; } >statistics
     ;;
 flags)
     printf '%s\n' run --memory=1.5G --timeout=1m30s --pin=2,4-6 --vsock=v,cid=4 --disk=d,ro >machine
@@ -42,6 +44,7 @@ flags)
     printf '%s\n' run --nmi-passthrough=on-demand --pmu-counters=gp=2,fixed=1 --pmu-msrs=counters,globals \
         --pmu-deny=cycles,r20c4,0xc0 --pmu-lbr >pmu
     printf '%s\n' --id=vm-1 --level=Warning --config-file=f --no-api --start-time-us=1 >firecracker
+    echo event=0xc4,umask=0x20 >definition
     ;;
 trace)
     { printf 'TALLYLBR\1\0\0\0\1\0\0\0\1\0\0\0' && head -c 28 /dev/zero; } >one-branch

@@ -55,6 +55,12 @@ pub fn program(input: &[u8]) {
     assert!(parse_cache(input).is_none_or(|cache| cache.len() <= input.len() / 24));
 }
 
+/// Reads the input as KVM's statistics file.
+pub fn statistics(input: &[u8]) {
+    let offsets = crate::pmu::fuzzing::value_offsets(&file_with(input));
+    assert!(offsets.map_or(0, |offsets| offsets.len()) <= input.len() / 16);
+}
+
 /// After any accesses, the i8042 has little to say and still passes its self-test.
 pub fn keyboard(input: &[u8]) {
     let mut keyboard = Keyboard::new(vmm_sys_util::eventfd::EventFd::new(0).unwrap());

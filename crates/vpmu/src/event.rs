@@ -182,7 +182,7 @@ impl Catalogue {
 }
 
 /// Gives `None` for a definition that has more than an event select and a unit mask.
-fn encode(definition: &str) -> Option<u64> {
+pub fn encode(definition: &str) -> Option<u64> {
     definition.trim().split(',').try_fold(0, |code, term| {
         let (field, digits) = term.split_once("=0x")?;
         let value = u64::from(u16::from_str_radix(digits, 16).ok()?);

@@ -52,3 +52,11 @@ pub use request::{Mode, Request};
 pub use statistics::{Counts, Statistics};
 pub use subset::Subset;
 pub use tallyvm_nmi::{self as nmi, Policy};
+
+/// The parsers of what the host's kernel writes, for the fuzz targets.
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing {
+    pub use crate::event::encode as encode_event;
+    pub use crate::statistics::value_offsets;
+}

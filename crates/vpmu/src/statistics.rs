@@ -15,6 +15,8 @@ use vmm_sys_util::ioctl::{_IOC_NONE, ioctl, ioctl_expr};
 use crate::{Error, nmi, uapi};
 
 const KVM_GET_STATS_FD: u64 = ioctl_expr(_IOC_NONE, KVMIO, 0xce, 0);
+/// KVM describes its statistics in a few KiB.
+const MAX_DESCRIPTORS_SIZE: usize = 1 << 20;
 
 /// Totals since a vCPU was created. Those of the PMU stay 0 unless its backend is
 /// [`Passthrough`](crate::Backend::Passthrough).
@@ -104,7 +106,7 @@ impl Statistics {
 }
 
 /// Where in the file each statistic's value is, by name.
-fn value_offsets(file: &File) -> io::Result<HashMap<String, u64>> {
+pub fn value_offsets(file: &File) -> io::Result<HashMap<String, u64>> {
     let mut header = [0; size_of::<kvm_stats_header>()];
     file.read_exact_at(&mut header, 0)?;
     let name_size = field(&header, offset_of!(kvm_stats_header, name_size));
@@ -113,7 +115,11 @@ fn value_offsets(file: &File) -> io::Result<HashMap<String, u64>> {
     let values_at = field(&header, offset_of!(kvm_stats_header, data_offset));
 
     let descriptor_size = size_of::<kvm_stats_desc>() + name_size as usize;
-    let mut descriptors = vec![0; descriptor_size * count as usize];
+    let size = descriptor_size.saturating_mul(count as usize);
+    if size > MAX_DESCRIPTORS_SIZE {
+        return Err(io::ErrorKind::InvalidData.into());
+    }
+    let mut descriptors = vec![0; size];
     file.read_exact_at(&mut descriptors, descriptors_at.into())?;
 
     let locate = |descriptor: &[u8]| {

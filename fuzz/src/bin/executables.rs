@@ -1,10 +1,11 @@
-//! A kernel and its arguments, a program or script, and the loader's cache.
+//! A kernel and its arguments, a program or script, the loader's cache, and KVM's statistics.
 
 #![cfg_attr(fuzzing, no_main)]
 
 fn exercise(input: &[u8]) {
     tallyvm::fuzzing::kernel(input);
     tallyvm::fuzzing::program(input);
+    tallyvm::fuzzing::statistics(input);
 }
 
 tallyvm_fuzz::target!(exercise);

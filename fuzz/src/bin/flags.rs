@@ -1,4 +1,5 @@
-//! The flags of `tallyvm run` and Firecracker's, one argument to a line, and their values alone.
+//! The flags of `tallyvm run` and Firecracker's, one argument to a line, their values alone, and
+//! sysfs' definitions of events.
 
 #![cfg_attr(fuzzing, no_main)]
 #![allow(dead_code, reason = "only the parsers of the modules below are used")]
@@ -17,6 +18,7 @@ use std::fmt::{Debug, Display};
 use clap::Parser;
 use tallyvm::MacAddress;
 use tallyvm::pmu::Event;
+use tallyvm::pmu::fuzzing::encode_event;
 
 fn check_round_trip<T: Debug + Display + PartialEq>(text: &str, parse: fn(&str) -> Option<T>) {
     if let Some(value) = parse(text) {
@@ -38,6 +40,8 @@ fn check_value(text: &str) {
 fn exercise(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     text.split(['\n', '=']).for_each(check_value);
+    // Only the bits of an event select and a unit mask, as wide as they may be written.
+    assert_eq!(encode_event(&text).unwrap_or(0) & !0xff_00ff_ffff, 0);
     let arguments = ["tallyvm"].into_iter().chain(text.lines());
     if text.starts_with("--") {
         _ = flags::Flags::try_parse_from(arguments);
