@@ -13,7 +13,10 @@ const END_OF_INTERRUPT: u32 = 0xb0;
 pub const SPURIOUS_VECTOR: u32 = 0xf0;
 const IN_SERVICE: u32 = 0x100;
 const INTERRUPT_COMMAND: u32 = 0x300;
+const LVT_TIMER: u32 = 0x320;
 pub const LVTPC: u32 = 0x340;
+const TIMER_COUNT: u32 = 0x380;
+const TIMER_DIVIDER: u32 = 0x3e0;
 
 pub const SOFTWARE_ENABLE: u32 = 0x1ff;
 pub const AS_NMI: u32 = 0x400;
@@ -30,6 +33,11 @@ fn is_x2apic() -> bool {
     rdmsr(APIC_BASE_MSR) & X2APIC != 0
 }
 
+/// The register in x2APIC mode.
+pub fn msr(register: u32) -> u32 {
+    X2APIC_MSRS + (register >> 4)
+}
+
 fn in_memory(register: u32) -> *mut u32 {
     (XAPIC_BASE + u64::from(register)) as *mut u32
 }
@@ -37,7 +45,7 @@ fn in_memory(register: u32) -> *mut u32 {
 #[expect(clippy::cast_possible_truncation, reason = "registers have 32 bits")]
 pub fn read(register: u32) -> u32 {
     if is_x2apic() {
-        return rdmsr(X2APIC_MSRS + (register >> 4)) as u32;
+        return rdmsr(msr(register)) as u32;
     }
     // SAFETY: the VM maps the APIC's page at its physical address.
     unsafe { in_memory(register).read_volatile() }
@@ -53,12 +61,20 @@ pub fn write(register: u32, value: u32) {
 
 /// Spares the exit that finding the mode costs.
 pub fn write_x2apic(register: u32, value: u32) {
-    wrmsr(X2APIC_MSRS + (register >> 4), value.into());
+    wrmsr(msr(register), value.into());
 }
 
-/// In x2APIC mode. The destination is APIC ID 0, the vCPU's own.
-pub fn send_nmi_to_self() {
-    write_x2apic(INTERRUPT_COMMAND, AS_NMI);
+/// Sends a vector, or [`AS_NMI`], in x2APIC mode. The destination is APIC ID 0, the vCPU's own.
+pub fn send_to_self(interrupt: u32) {
+    write_x2apic(INTERRUPT_COMMAND, interrupt);
+}
+
+/// Has `vector` raised once. KVM's APIC bus ticks every nanosecond.
+pub fn start_timer(vector: u32, nanoseconds: u32) {
+    const BY_ONE: u32 = 0b1011;
+    write(TIMER_DIVIDER, BY_ONE);
+    write(LVT_TIMER, vector);
+    write(TIMER_COUNT, nanoseconds);
 }
 
 /// Ends the interrupt that is in service, and returns its vector.

@@ -82,6 +82,19 @@ pub extern "C" fn protection_fault_entry() {
     )
 }
 
+pub const TRAP_FLAG: u64 = 1 << 8;
+
+/// Ends single-stepping, and leaves the address of the next instruction in R8.
+#[unsafe(naked)]
+pub extern "C" fn debug_trap_entry() {
+    naked_asm!(
+        "mov r8, [rsp]",
+        "and qword ptr [rsp + 2 * 8], ~{trap}",
+        "iretq",
+        trap = const TRAP_FLAG,
+    )
+}
+
 /// Notes a maskable interrupt's vector in the mailbox.
 #[unsafe(naked)]
 pub extern "C" fn interrupt_entry() {

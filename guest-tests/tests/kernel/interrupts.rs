@@ -74,7 +74,7 @@ extern "C" fn sample_around_an_nmi(mailbox: &Mailbox) {
         apic::write(LVTPC, AS_NMI);
         wrmsr(PMC0, instructions.wrapping_neg());
         wrmsr(GLOBAL_CTRL, 1);
-        apic::send_nmi_to_self();
+        apic::send_to_self(AS_NMI);
         count(1, 1, 1000);
         mailbox.check(mailbox.nmis.load(SeqCst) - before, 2);
     }

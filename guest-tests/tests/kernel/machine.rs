@@ -189,6 +189,7 @@ fn write_descriptor_tables(memory: &GuestMemoryMmap) {
     memory.write_obj(FLAT_SEGMENTS, GuestAddress(GDT)).unwrap();
     let stacks = [NMI_STACK, INTERRUPT_STACK];
     memory.write_obj(stacks, GuestAddress(TSS_STACKS)).unwrap();
+    write_gate(1, gates::debug_trap_entry, 2);
     write_gate(2, gates::nmi_entry, 1);
     write_gate(13, gates::protection_fault_entry, 2);
     write_gate(gates::LEAVE_RING_3, gates::back_in_ring_0, 2);

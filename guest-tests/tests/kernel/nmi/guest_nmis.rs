@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use super::sampling::*;
 use super::{options, start};
-use crate::apic::send_nmi_to_self;
+use crate::apic::{AS_NMI, send_to_self};
 use crate::bare_vm::BareVm;
 use crate::guest::{Mailbox, Routine, call_kvm, call_vmm};
 use crate::{Outcome, ensure};
@@ -17,7 +17,7 @@ const THE_VMM: u64 = 1;
 
 fn get_an_nmi(mailbox: &Mailbox) {
     match mailbox.argument.load(SeqCst) {
-        ITSELF => send_nmi_to_self(),
+        ITSELF => send_to_self(AS_NMI),
         _ => call_vmm(),
     }
 }

@@ -12,10 +12,12 @@ mod hypercalls;
 mod lvtpc;
 mod mask;
 mod sampling;
+mod shortcut;
 mod skid;
 mod sweep;
 mod timer;
 mod uapi;
+mod watch;
 
 use tallyvm_guest_tests::pmu::pin_thread;
 use tallyvm_guest_tests::{Host, on_host};
@@ -194,6 +196,35 @@ fn the_lvtpc_and_the_guests_own_nmis_need_each_mechanism() {
 }
 
 #[test]
+fn the_shortcut_after_a_pmi_needs_each_check() {
+    on_test_cpu(Host::switchable().expect_warning(UNKNOWN_NMI), || {
+        for mode in [Mode::Passthrough, Mode::NmiPassthrough(Policy::Always)] {
+            MODE.set(mode);
+            assert_needs(
+                "shortcut_timer",
+                scenario!(shortcut::the_guests_timer_fires_while_it_does_nothing_but_sample),
+            );
+            assert_needs(
+                "shortcut_requests",
+                scenario!(shortcut::a_pmi_that_the_write_itself_causes_waits_for_no_exit),
+            );
+            assert_needs(
+                "shortcut_corners",
+                scenario!(shortcut::the_write_ends_an_interrupt_shadow),
+            );
+            assert_needs(
+                "shortcut_corners",
+                scenario!(shortcut::a_single_step_traps_right_after_the_write),
+            );
+        }
+        assert_needs(
+            "shortcut_unblock",
+            scenario!(shortcut::a_pmi_latched_in_the_handler_survives_the_write_and_an_exit),
+        );
+    });
+}
+
+#[test]
 fn a_pmi_that_skids_needs_claiming() {
     let host = Host::switchable().skid(skid::SHORT);
     on_test_cpu(host.expect_warning(UNKNOWN_NMI), || {
@@ -207,7 +238,7 @@ fn a_pmi_that_outlasts_the_vcpus_turn_needs_waiting_for() {
     on_test_cpu(host.expect_warning(UNKNOWN_NMI), || {
         let scenarios: [Scenario; _] = [
             scenario!(skid::long_past_an_exit_to_userspace),
-            scenario!(skid::long_of_an_overflow_that_the_guest_has_cleared),
+            scenario!(watch::while_the_vmm_sleeps),
             scenario!(skid::long_while_not_armed),
             scenario!(skid::long_beside_another_guest),
             scenario!(skid::long_past_a_halt),
@@ -215,6 +246,15 @@ fn a_pmi_that_outlasts_the_vcpus_turn_needs_waiting_for() {
         for scenario in scenarios {
             assert_needs("pmi_drain", scenario);
         }
+        assert_needs("watch_claim", scenario!(watch::while_the_vmm_sleeps));
+        assert_needs(
+            "watch_wait",
+            scenario!(watch::while_the_host_starts_an_event),
+        );
+        assert_pass(&[
+            scenario!(watch::while_another_guest_wants_the_pmu),
+            scenario!(watch::while_the_vcpu_moves_away_and_back),
+        ]);
     });
 }
 

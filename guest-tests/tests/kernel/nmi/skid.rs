@@ -21,7 +21,7 @@ pub const SHORT: u32 = 200;
 /// A skid that outlasts the vCPU's leaving its CPU.
 pub const LONG: u32 = 4000;
 
-const ROUNDS: u64 = 20;
+pub const ROUNDS: u64 = 20;
 
 fn sweep_briefly(exit: Exit) -> Outcome {
     let sweep = Sweep {
@@ -44,14 +44,14 @@ pub fn short_past_each_exit() -> Outcome {
 }
 
 /// The VMM sleeps, so that the vCPU is not back in time for the PMI by luck.
-fn start_with_a_slow_vmm(policy: Policy, routine: Routine) -> BareVm {
+pub fn start_with_a_slow_vmm(policy: Policy, routine: Routine) -> BareVm {
     BareVm::start_with_vmm(with_policy(policy, 0), routine, |_| {
         thread::sleep(Duration::from_micros(5))
     })
 }
 
 /// Checks, until stopped, that an overflow just before `leave` brings one NMI.
-fn overflow_and(mailbox: &Mailbox, leave: impl Fn()) {
+pub fn overflow_and(mailbox: &Mailbox, leave: impl Fn()) {
     while mailbox.next_round() {
         expect(mailbox, &mailbox.nmis, 1, || {
             overflow_after(1);
@@ -73,21 +73,29 @@ pub fn long_past_an_exit_to_userspace() -> Outcome {
     )
 }
 
-/// Each guest has the CPU while the other's VMM sleeps.
-pub fn long_beside_another_guest() -> Outcome {
-    // Building a VM clears pages, and the simulator's clock then runs ahead of the other CPU's
-    // instructions, which would stretch the skid. So both wait for the test to set the argument.
-    extern "C" fn routine(mailbox: &Mailbox) {
-        while mailbox.argument.load(SeqCst) == 0 {
-            call_vmm();
-        }
-        overflow_and_call_the_vmm(mailbox);
+/// Building a VM clears pages, and the simulator's clock then runs ahead of the other CPU's
+/// instructions, which would stretch the skid. So both wait for the test to set the argument.
+pub fn wait_for_the_other_guest(mailbox: &Mailbox) {
+    while mailbox.argument.load(SeqCst) == 0 {
+        call_vmm();
     }
+}
+
+/// Each guest has the CPU while the other's VMM sleeps.
+pub fn beside_another_guest(routine: Routine) -> Outcome {
     let vms = [(); 2].map(|()| start_with_a_slow_vmm(Policy::Always, routine));
     for vm in &vms {
         vm.mailbox().argument.store(1, SeqCst);
     }
     vms.into_iter().try_for_each(|vm| finish_after(vm, ROUNDS))
+}
+
+pub fn long_beside_another_guest() -> Outcome {
+    extern "C" fn routine(mailbox: &Mailbox) {
+        wait_for_the_other_guest(mailbox);
+        overflow_and_call_the_vmm(mailbox);
+    }
+    beside_another_guest(routine)
 }
 
 pub fn long_past_a_halt() -> Outcome {
@@ -96,21 +104,6 @@ pub fn long_past_a_halt() -> Outcome {
         let pmis = &mailbox.pmis;
         overflow_and(mailbox, || {
             halt_while_equal(pmis, mailbox.rounds.load(SeqCst) - 1)
-        });
-    }
-    finish_after(start_with_a_slow_vmm(Policy::Always, routine), ROUNDS)
-}
-
-/// Nothing in the PMU then shows that a PMI is on its way.
-pub fn long_of_an_overflow_that_the_guest_has_cleared() -> Outcome {
-    extern "C" fn handler(_: &Mailbox) {
-        unmask();
-    }
-    extern "C" fn routine(mailbox: &Mailbox) {
-        prepare(mailbox, handler);
-        overflow_and(mailbox, || {
-            mailbox.check(claim(mailbox).into(), 1);
-            call_vmm();
         });
     }
     finish_after(start_with_a_slow_vmm(Policy::Always, routine), ROUNDS)

@@ -14,6 +14,7 @@ use tallyvm_vpmu::Policy;
 use super::hooks::Sender;
 use super::sampling::*;
 use super::timer::{self, Timer};
+use super::watch::only_unmask;
 use super::with_policy;
 use crate::apic::{self, AS_NMI, LVTPC, MASKED};
 use crate::bare_vm::BareVm;
@@ -38,6 +39,8 @@ pub enum Exit {
     Stopping,
     Halt,
     ToUserspace,
+    /// The same, after the guest has cleared the overflow.
+    Cleared,
     /// An interrupt from the host's timer.
     Timer,
     /// The same, which wakes a thread that preempts the vCPU.
@@ -45,13 +48,14 @@ pub enum Exit {
 }
 
 impl Exit {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Unmasking,
         Self::Cpuid,
         Self::InHandler,
         Self::Stopping,
         Self::Halt,
         Self::ToUserspace,
+        Self::Cleared,
         Self::Timer,
         Self::Preemption,
     ];
@@ -64,6 +68,7 @@ impl Exit {
             Self::Stopping => around_stopping,
             Self::Halt => before_halting,
             Self::ToUserspace => around_calling_the_vmm,
+            Self::Cleared => around_clearing_and_calling_the_vmm,
             Self::Timer | Self::Preemption => around_the_timer,
         }
     }
@@ -135,6 +140,18 @@ extern "C" fn around_stopping(mailbox: &Mailbox) {
 
 extern "C" fn around_calling_the_vmm(mailbox: &Mailbox) {
     around(mailbox, call_vmm);
+}
+
+extern "C" fn around_clearing_and_calling_the_vmm(mailbox: &Mailbox) {
+    prepare(mailbox, only_unmask);
+    each_round(mailbox, |random, skid| {
+        let leave = || {
+            mailbox.check(claim(mailbox).into(), 1);
+            call_vmm();
+        };
+        let overflow = || overflow_before(random, skid + MARGIN, 1, leave);
+        expect(mailbox, &mailbox.nmis, 1, overflow);
+    });
 }
 
 /// The second PMI is latched, in the guest or in the host, until the first one's handler returns.

@@ -1,0 +1,57 @@
+//! A guest clears an overflow before its PMI arrives, so that nothing in the PMU shows one on its way.
+//!
+//! The vCPU then leaves its CPU without waiting, and KVM watches the LVTPC instead.
+
+use tallyvm_guest_tests::pmu::event::{self, BRANCHES, Event, Target};
+use tallyvm_guest_tests::pmu::pin_thread;
+use tallyvm_vpmu::Policy;
+
+use super::sampling::*;
+use super::skid::{
+    ROUNDS, beside_another_guest, overflow_and, start_with_a_slow_vmm, wait_for_the_other_guest,
+};
+use super::{finish_after, options};
+use crate::bare_vm::BareVm;
+use crate::guest::{Mailbox, call_vmm};
+use crate::{GUEST_CPU, Outcome, TEST_CPU};
+
+/// A handler for a guest that claims its overflows elsewhere.
+pub extern "C" fn only_unmask(_: &Mailbox) {
+    unmask();
+}
+
+extern "C" fn clear_and_call_the_vmm(mailbox: &Mailbox) {
+    prepare(mailbox, only_unmask);
+    overflow_and(mailbox, || {
+        mailbox.check(claim(mailbox).into(), 1);
+        call_vmm();
+    });
+}
+
+pub fn while_the_vmm_sleeps() -> Outcome {
+    let vm = start_with_a_slow_vmm(Policy::Always, clear_and_call_the_vmm);
+    finish_after(vm, ROUNDS)
+}
+
+pub fn while_another_guest_wants_the_pmu() -> Outcome {
+    extern "C" fn routine(mailbox: &Mailbox) {
+        wait_for_the_other_guest(mailbox);
+        clear_and_call_the_vmm(mailbox);
+    }
+    beside_another_guest(routine)
+}
+
+pub fn while_the_host_starts_an_event() -> Outcome {
+    let event = Event::open(event::attributes(BRANCHES), Target::Cpu(GUEST_CPU)).unwrap();
+    let vmm = move |_: &_| _ = event.count(&mut || ());
+    let vm = BareVm::start_with_vmm(options(0), clear_and_call_the_vmm, vmm);
+    finish_after(vm, ROUNDS)
+}
+
+/// The other CPU does not arm, so the vCPU comes back to a watch that no longer matches its VMCS.
+pub fn while_the_vcpu_moves_away_and_back() -> Outcome {
+    let mut cpus = [TEST_CPU, GUEST_CPU].into_iter().cycle();
+    let vmm = move |_: &_| pin_thread(0, cpus.next().unwrap());
+    let vm = BareVm::start_with_vmm(options(0), clear_and_call_the_vmm, vmm);
+    finish_after(vm, ROUNDS)
+}
