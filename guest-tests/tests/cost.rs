@@ -96,12 +96,12 @@ fn report(host: &str, modes: &[(&str, Costs)]) {
 fn assert_targets(bare_metal: &Costs, passthrough: &Costs, nmi: &Costs) {
     assert!(to_one_decimal(passthrough.per_pmi(exits)) <= 2.0);
     assert!(passthrough.per_pmi(Reading::msr_accesses) <= 12.0);
-    assert!(slowdown(passthrough, bare_metal) <= 3.0);
+    assert!(slowdown(passthrough, bare_metal) <= 1.8);
     assert_passed_through(passthrough, "counters,globals");
 
     assert_passed_through(nmi, "counters,globals");
     assert_eq!(to_one_decimal(nmi.per_pmi(exits)), 1.0);
-    assert!(slowdown(nmi, bare_metal) <= 1.8);
+    assert!(slowdown(nmi, bare_metal) <= 1.55);
     for (with, without) in [
         (nmi.exits, passthrough.exits),
         (nmi.exits_while_counting, passthrough.exits_while_counting),
