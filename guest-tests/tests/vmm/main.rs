@@ -1,7 +1,10 @@
 //! The VMM, end to end. What needs no PMU and one vCPU runs on the AMD host, which is the quickest.
 
 mod boot;
+mod conversation;
+mod disks_and_networks;
 mod filter;
+mod host_side;
 mod hosts;
 mod library;
 mod nmi;

@@ -1,8 +1,7 @@
 //! vsock, entropy and the balloon, with Linux's own drivers and in the sandbox.
 
-use std::io::{self, BufRead, BufReader, PipeReader, PipeWriter, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::Shutdown;
-use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::Duration;
 use std::{env, thread};
@@ -11,20 +10,8 @@ use tallyvm::{Balloon, BalloonStatistics, Config, Entropy, Program, TokenBucket,
 use tallyvm_guest_tests::on_host;
 
 use crate::amd;
+use crate::conversation::Shell;
 use crate::library::status_field;
-
-/// A shell in the guest.
-struct Shell(PipeWriter, BufReader<PipeReader>);
-
-impl Shell {
-    /// Runs a command that prints one line.
-    fn ask(&mut self, command: &str) -> String {
-        writeln!(self.0, "{command}").unwrap();
-        let mut line = String::new();
-        self.1.read_line(&mut line).unwrap();
-        line.trim().into()
-    }
-}
 
 #[test]
 fn linux_uses_vsock_entropy_and_the_balloon() {
@@ -48,19 +35,14 @@ fn linux_uses_vsock_entropy_and_the_balloon() {
         let config = config.build().unwrap();
         let vm = Vm::builder(&config).sandbox(true).start().unwrap();
 
-        let ((input, keyboard), (screen, output)) = (io::pipe().unwrap(), io::pipe().unwrap());
-        thread::scope(|scope| {
-            let running = scope.spawn(|| vm.run_program(Some(input.as_fd()), output, io::sink()));
-            let mut shell = Shell(keyboard, BufReader::new(screen));
-            the_guest_calls(&mut shell);
-            the_host_calls(&mut shell);
-            random_bytes_come(&mut shell, &vm);
-            memory_goes_back(&mut shell, &vm);
+        Shell::talk(&vm, |shell| {
+            the_guest_calls(shell);
+            the_host_calls(shell);
+            random_bytes_come(shell, &vm);
+            memory_goes_back(shell, &vm);
             // Of all the connections only the agent's is left.
             let vsock = vm.vsock_statistics().unwrap();
             assert_eq!((vsock.connections_opened, vsock.connections_closed), (7, 6));
-            writeln!(shell.0, "exit 3").unwrap();
-            assert_eq!(running.join().unwrap().unwrap().status.code(), Some(3));
         });
     });
 }
