@@ -25,7 +25,7 @@ fn random_bytes(length: usize) -> Vec<u8> {
 const WORKLOAD: &str = "set -e
     vsock-peer call 5000 < /dev/vdb > /www/data
     dd if=/www/data of=/dev/vdc bs=64k conv=fsync status=none
-    ifconfig eth0 10.0.0.2/24 up
+    ifconfig eth0 10.0.0.2 netmask 255.255.255.0 up
     httpd -h /www
     echo serving $(md5sum < /dev/vdb) $(md5sum < /www/data)
     read done
@@ -194,7 +194,7 @@ fn frames_are_offloaded_and_limited(shell: &mut Shell, vm: &Vm) {
     assert_eq!(link, "06:00:00:00:00:02 1400 0x9");
 
     // The guest reaches this address only by its gateway.
-    sh("ifconfig tap0:1 10.9.9.9/24").output();
+    sh("ifconfig tap0:1 10.9.9.9 netmask 255.255.255.0").output();
     let listener = TcpListener::bind("10.9.9.9:7").unwrap();
     thread::spawn(move || {
         for guest in listener.incoming().map(Result::unwrap) {

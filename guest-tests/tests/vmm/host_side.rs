@@ -32,5 +32,5 @@ pub fn assert_root_disk_is_clean() {
 
 /// Makes `tap0`, on which the host is 10.0.0.1.
 pub fn make_tap() {
-    sh("tunctl -t tap0 && ifconfig tap0 10.0.0.1/24 up").output();
+    sh("tunctl -t tap0 && ifconfig tap0 10.0.0.1 netmask 255.255.255.0 up").output();
 }

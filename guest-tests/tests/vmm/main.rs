@@ -4,6 +4,7 @@ mod boot;
 mod conversation;
 mod disks_and_networks;
 mod filter;
+mod firecracker;
 mod host_side;
 mod hosts;
 mod library;

@@ -1,0 +1,24 @@
+//! The command in Firecracker's place, with a guest that boots.
+
+mod after_boot;
+#[path = "../../../../crates/vmm/tests/firecracker/client.rs"]
+mod client;
+mod sdk;
+
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+const PATIENCE: Duration = Duration::from_secs(120);
+
+#[track_caller]
+fn wait_until(mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(
+            start.elapsed() < PATIENCE,
+            "{:?}",
+            fs::read_to_string("log")
+        );
+        thread::sleep(Duration::from_millis(10));
+    }
+}
