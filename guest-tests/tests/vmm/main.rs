@@ -5,6 +5,7 @@ mod conversation;
 mod disks_and_networks;
 mod filter;
 mod firecracker;
+mod guest_images;
 mod host_side;
 mod hosts;
 mod library;

@@ -6,7 +6,7 @@ use linux_loader::bootparam::{boot_e820_entry, boot_params};
 use vm_memory::{ByteValued, Bytes, GuestAddress, GuestMemoryMmap};
 
 use super::layout::{self, KERNEL_START, LOW_MEMORY_END, PAGE};
-use super::{acpi, memory, registers};
+use super::{acpi, memory, mp_table, registers};
 use crate::Config;
 use crate::devices::virtio::Slot;
 use crate::error::{Context, Result};
@@ -37,6 +37,7 @@ pub fn load(memory: &GuestMemoryMmap, config: &Config, virtio: &[Slot]) -> Resul
         // The memory is fresh, so a terminator follows.
         (layout::CMDLINE, config.cmdline.clone().into()),
         (layout::ACPI_TABLES, acpi::tables(config, virtio)),
+        (layout::MP_TABLE.into(), mp_table::table(config.cpus)),
     ];
     for (address, bytes) in contents {
         (Cursor { memory, address }.write_all(&bytes)).context("write the guest's boot data")?;

@@ -15,6 +15,8 @@ pub const LOW_MEMORY_END: u64 = 0xa_0000;
 
 /// In the BIOS area, where a kernel that ignores the boot parameters' pointer searches.
 pub const ACPI_TABLES: u64 = 0xe_0000;
+/// The first address of the BIOS area that a kernel searches for it.
+pub const MP_TABLE: u32 = 0xf_0000;
 pub const KERNEL_START: u64 = MIB;
 /// Every 64-bit Linux accepts an initrd below this address.
 pub const RAMDISK_LIMIT: u64 = 2 * GIB;
@@ -42,8 +44,9 @@ pub const RESET_COMMAND: u8 = 0xfe;
 pub const SLEEP_PORT: u16 = 0x600;
 pub const SLEEP_TYPE_OFF: u8 = 5;
 
+pub const IO_APIC_PINS: u8 = 24;
 pub const KEYBOARD_IRQ: u32 = 1;
 pub const SERIAL_IRQ: u32 = 4;
 pub const FIRST_VIRTIO_IRQ: u32 = 5;
-/// Each has its own of the I/O APIC's 24 interrupts.
-pub const MAX_VIRTIO_DEVICES: usize = 24 - FIRST_VIRTIO_IRQ as usize;
+/// Each has its own of the I/O APIC's interrupts.
+pub const MAX_VIRTIO_DEVICES: usize = IO_APIC_PINS as usize - FIRST_VIRTIO_IRQ as usize;

@@ -7,6 +7,7 @@ mod cpuid;
 pub mod kernel;
 pub mod layout;
 pub mod memory;
+mod mp_table;
 mod nmi;
 mod registers;
 
