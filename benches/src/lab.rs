@@ -73,16 +73,21 @@ fn errand(mode: Mode) -> Result<Run> {
     Ok(run)
 }
 
-fn boot(lab: &Lab, run: Run, progress: &Progress) -> Result<Results> {
-    let mut json = Vec::new();
+/// Carries out `run`, which must succeed. Returns its output.
+pub(crate) fn output_of(lab: &Lab, run: &Run, progress: &Progress) -> Result<Vec<u8>> {
+    let mut output = Vec::new();
     let mut messages = Messages(Vec::new(), progress);
-    let outcome = lab.run(&run, &mut json, &mut messages)?;
+    let outcome = lab.run(run, &mut output, &mut messages)?;
     ensure!(
         outcome.code == 0,
         "the runner failed on the simulated host, whose logs are in {}",
         outcome.logs.unwrap_or_default().display()
     );
-    let mut results = Results::from_json(&json)?;
+    Ok(output)
+}
+
+fn boot(lab: &Lab, run: Run, progress: &Progress) -> Result<Results> {
+    let mut results = Results::from_json(&output_of(lab, &run, progress)?)?;
     for boot in &mut results.boots {
         // The simulator's date is fixed.
         boot.date = results::now();

@@ -4,6 +4,7 @@
 //! and in a guest of each mode. On an unfit machine it runs itself on the lab's hosts ([`lab`]).
 
 pub mod benchmarks;
+pub mod beside;
 pub mod figure;
 pub mod gauge;
 pub mod host;

@@ -12,7 +12,7 @@ use tallyvm_bench::mode::Mode;
 use tallyvm_bench::progress::{Progress, STEP_PREFIX};
 use tallyvm_bench::report::{Report, printable};
 use tallyvm_bench::results::{self, Outcome, Results};
-use tallyvm_bench::{host, lab, native, test_suite};
+use tallyvm_bench::{beside, host, lab, native, test_suite};
 
 /// Measures what a guest's PMU costs in each mode: natively on a fit Intel host, else in the lab.
 #[derive(Parser)]
@@ -45,6 +45,10 @@ struct Arguments {
     /// The JSON file to write, with the page beside it [default: target/bench/DATE.json]
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
+    /// Run nothing else, and compare tallyvm with this binary of Firecracker in the lab
+    #[arg(long, value_name = "PATH")]
+    #[arg(conflicts_with_all = ["filters", "modes", "list", "native", "cpu", "with_tests", "merge", "out"])]
+    firecracker: Option<PathBuf>,
     /// Where the default for --out is
     #[arg(long, hide = true, default_value = ".")]
     directory: PathBuf,
@@ -144,6 +148,12 @@ fn print(text: &str) -> Result<()> {
 }
 
 fn run(arguments: &Arguments) -> Result<()> {
+    if let Some(firecracker) = &arguments.firecracker {
+        return print(&match arguments.errand {
+            true => beside::errand(firecracker)?,
+            false => beside::run(firecracker)?,
+        });
+    }
     let steps = arguments.steps()?;
     if arguments.list {
         return print(&list(&steps));

@@ -9,6 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use indexmap::IndexMap;
 use indicatif::HumanFloatCount;
 
+pub(crate) use text::markdown;
 pub use text::printable;
 
 use crate::benchmarks::{self, Benchmark, Published};
@@ -223,7 +224,7 @@ impl Grid<'_> {
 }
 
 /// Whole from 100 up, and below that with up to two decimals.
-fn number(value: f64) -> String {
+pub(crate) fn number(value: f64) -> String {
     let scale = match value.abs() {
         ..10.0 => 100.0,
         ..100.0 => 10.0,

@@ -29,14 +29,20 @@ impl Report<'_> {
 
 fn grid(grid: &Grid) -> String {
     let modes = grid.modes();
+    let header = modes.iter().map(ToString::to_string);
+    let header = [grid.quantity.label().into()].into_iter().chain(header);
+    let rows = grid.rows.iter().map(|(row, cells)| {
+        let cells = modes.iter().map(|&mode| grid.cell(cells, mode));
+        [printable(row)].into_iter().chain(cells).collect()
+    });
+    markdown(header.collect(), rows)
+}
+
+/// A table whose first column has names, and the others numbers.
+pub fn markdown(header: Vec<String>, rows: impl Iterator<Item = Vec<String>>) -> String {
     let mut table = comfy_table::Table::new();
     table.load_preset(presets::ASCII_MARKDOWN);
-    let header = modes.iter().map(ToString::to_string);
-    table.set_header([grid.quantity.label().into()].into_iter().chain(header));
-    for (row, cells) in &grid.rows {
-        let cells = modes.iter().map(|&mode| grid.cell(cells, mode));
-        table.add_row([printable(row)].into_iter().chain(cells));
-    }
+    table.set_header(header).add_rows(rows);
     for column in table.column_iter_mut().skip(1) {
         column.set_cell_alignment(CellAlignment::Right);
     }
