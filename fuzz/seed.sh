@@ -7,8 +7,14 @@ cd "$2"
 
 case $1 in
 agent)
-    # Hello, Stdout, Exited, File, and FileData twice.
-    printf '\0\0\0\0\0\12\1\0\0\0x\14\4\0\0\0\0\0\0\0\16\4\0\0\0\355\201\0\0\17\1\0\0\0x\17\0\0\0\0' >whole-run
+    frame() { printf %b "\\0$1\\0$(printf %o "$2")\\0\\0\\0$3" && head -c "${4:-0}" /dev/zero; }
+    # Hello, Stdout, Records with a name and a sample, Counted, Exited, File, and FileData twice.
+    {
+        frame 30 0 '' && frame 33 1 x
+        frame 35 40 '\03\0\0\0\0\040\050\0\0\0\0\0\0\0\0\0name' 20
+        frame 35 48 '\011\0\0\0\0\0\060' 41
+        frame 36 24 '' 24 && frame 37 4 '' 4 && frame 26 4 '\0355\0201' 2 && frame 27 1 x && frame 27 0 ''
+    } >whole-run
     ;;
 api)
     cp "$checkout/crates/api/samples/config.json" .
@@ -35,6 +41,9 @@ executables)
     done
     head -c 4096 /etc/ld.so.cache >cache
     echo '#!/usr/bin/env -S A=b sh -e' >script
+    echo 'k/a.ko.xz: k/b-c.ko' >modules
+    echo 'ffffffff81000000 T start' >kallsyms
+    tar -xzOf "$checkout/crates/vmm/tests/formats/snapshot-1.tar.gz" state | tail -c +21 >snapshot
     # A header, and one descriptor with room for a name of 8 bytes.
     { printf '\0\0\0\0\10\0\0\0\1\0\0\0\0\0\0\0\30\0\0\0\60\0\0\0' && head -c 16 /dev/zero && printf 'exits\0\0\0'; } >statistics
     ;;
@@ -44,6 +53,7 @@ flags)
     printf '%s\n' run --nmi-passthrough=on-demand --pmu-counters=gp=2,fixed=1 --pmu-msrs=counters,globals \
         --pmu-deny=cycles,r20c4,0xc0 --pmu-lbr >pmu
     printf '%s\n' --id=vm-1 --level=Warning --config-file=f --no-api --start-time-us=1 >firecracker
+    printf '%s\n' stat -einstructions:u --baseline=b --threshold=cycles=0.5% -- true >counting
     echo event=0xc4,umask=0x20 >definition
     ;;
 trace)

@@ -1,4 +1,4 @@
-//! From a monitor's start to its API socket.
+//! A monitor's API, and the way from its start to there.
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
@@ -9,45 +9,52 @@ use anyhow::{Context, Result, ensure};
 use tallyvm_guest_tests::pmu::meter::Reading;
 use tallyvm_guest_tests::pmu::schedule;
 
-use super::table::{Figure, Unit};
+use super::table::Figure;
 use super::vmm::{SOCKET, Vmm};
 
 const PATIENCE: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_micros(20);
 const ATTEMPTS: usize = 10_000;
 
-pub fn measure(vmm: &Vmm) -> Result<Vec<Figure>> {
-    // This thread must run the moment that it is woken.
+/// Has this thread run the moment that it is woken.
+pub fn urgently<T>(work: impl FnOnce() -> T) -> T {
     schedule(libc::SCHED_FIFO | libc::SCHED_RESET_ON_FORK, 1);
-    let figures = vmm.explain(start(vmm));
+    let result = work();
     schedule(libc::SCHED_OTHER, 0);
-    figures
+    result
 }
 
-fn start(vmm: &Vmm) -> Result<Vec<Figure>> {
-    let (_running, start) = vmm.start(&[])?;
+pub fn connect() -> Result<UnixStream> {
     let attempt = |_| {
         UnixStream::connect(SOCKET)
             .inspect_err(|_| thread::sleep(RETRY))
             .ok()
     };
-    let mut socket = (0..ATTEMPTS)
-        .find_map(attempt)
-        .context("it does not listen")?;
-    let connected = Reading::now();
+    ((0..ATTEMPTS).find_map(attempt)).context("it does not listen")
+}
+
+/// Returns the meter as of the answer, which must be a success.
+pub fn request(mut socket: UnixStream, line: &str, body: &str) -> Result<Reading> {
     socket.set_read_timeout(Some(PATIENCE))?;
-    socket.write_all(b"GET /machine-config HTTP/1.1\r\n\r\n")?;
+    let request = format!(
+        "{line} HTTP/1.1\r\nContent-Length: {}\r\n\r\n{body}",
+        body.len()
+    );
+    socket.write_all(request.as_bytes())?;
     let mut status = String::new();
     BufReader::new(socket).read_line(&mut status)?;
     let answered = Reading::now();
-    ensure!(status.starts_with("HTTP/1.1 200"), "it answered {status:?}");
+    ensure!(status.starts_with("HTTP/1.1 20"), "{line} got {status:?}");
+    Ok(answered)
+}
 
-    let rows = [
-        ("start to API socket", connected),
-        ("start to the API's first answer", answered),
-    ];
-    let figure = |(row, end): (&str, Reading)| {
-        Figure::new(Unit::Instructions, row, (end - start).instructions as f64)
-    };
-    Ok(rows.map(figure).into())
+pub fn measure(vmm: &Vmm) -> Result<Vec<Figure>> {
+    let (_running, start) = vmm.start(&[])?;
+    let socket = connect()?;
+    let connected = Reading::now();
+    let answered = request(socket, "GET /machine-config", "")?;
+    Ok(vec![
+        Figure::instructions("start to API socket", connected - start),
+        Figure::instructions("start to the API's first answer", answered - start),
+    ])
 }

@@ -73,7 +73,7 @@ impl Network {
     }
 
     /// Sends back the guest's datagrams until one is a report. The guest then waits for `resume`.
-    fn next_report(&self) -> Result<(Report, SocketAddr)> {
+    pub fn next_report(&self) -> Result<(Report, SocketAddr)> {
         let mut buffer = [0; 1500];
         loop {
             let (length, guest) = self
@@ -88,7 +88,7 @@ impl Network {
         }
     }
 
-    fn resume(&self, guest: SocketAddr) -> Result<()> {
+    pub fn resume(&self, guest: SocketAddr) -> Result<()> {
         self.0.send_to(&[], guest)?;
         Ok(())
     }
@@ -112,6 +112,13 @@ pub fn measure(vmm: &Vmm, network: &Network) -> Result<Vec<Figure>> {
         }
     }
     Ok(figures)
+}
+
+/// Returns once the guest has booted, and waits to be resumed.
+pub fn boot_with_defaults(vmm: &Vmm, network: &Network) -> Result<(Running, SocketAddr)> {
+    prepare(&DEFAULTS)?;
+    let (running, _) = vmm.start(&["--config-file", "config.json"])?;
+    Ok((running, network.next_report()?.1))
 }
 
 /// Lets a guest that has booted go on to its end.

@@ -6,6 +6,7 @@ mod api;
 mod guest;
 mod image;
 mod resident;
+mod restore;
 mod table;
 mod vmm;
 
@@ -56,7 +57,11 @@ pub fn errand(firecracker: &Path) -> Result<String> {
     for _ in 0..RUNS {
         for (column, vmm) in vmms.iter().enumerate() {
             eprintln!("{STEP_PREFIX}{}", vmm.version);
-            let figures = [api::measure(vmm)?, guest::measure(vmm, &network)?];
+            let figures = [
+                vmm.explain(api::urgently(|| api::measure(vmm)))?,
+                guest::measure(vmm, &network)?,
+                vmm.explain(restore::measure(vmm, &network))?,
+            ];
             table.add(column, figures.concat());
         }
     }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use indexmap::IndexMap;
+use tallyvm_guest_tests::pmu::meter::Reading;
 
 use crate::figure::Spread;
 use crate::report::{markdown, number};
@@ -25,6 +26,10 @@ impl Figure {
     pub fn new(unit: Unit, row: &str, value: f64) -> Self {
         let row = row.into();
         Self { unit, row, value }
+    }
+
+    pub fn instructions(row: &str, spent: Reading) -> Self {
+        Self::new(Unit::Instructions, row, spent.instructions as f64)
     }
 }
 

@@ -48,9 +48,8 @@ fn mount_root_disk(flags: u64) -> io::Result<()> {
     )))
 }
 
-/// Once every other process is gone, writes out all that is cached and closes each journal.
+/// Writes out all that is cached and closes each journal. No other process may be left.
 pub fn settle() {
-    sys::reap_all();
     sys::sync();
     let mounts = fs::read_to_string("/proc/mounts").unwrap_or_default();
     let on_disks = mounts.lines().filter(|line| line.starts_with("/dev/"));

@@ -1,12 +1,20 @@
-//! The init of a tallyvm guest. It runs one program for the host, over vsock.
+//! The init of a tallyvm guest. It runs programs for the host, over vsock.
 //!
 //! This crate is an internal part of `tallyvm`, which is its only intended user.
 
+mod children;
+mod command;
 mod disks;
+mod files;
+mod freshness;
 mod init;
 mod network;
+mod perf;
 pub mod protocol;
+mod request;
+mod setup;
 mod sys;
+mod vsock;
 
 pub use init::main;
 

@@ -1,11 +1,11 @@
 //! Brings network interfaces up, through the ioctls of netdevice(7).
 
-use std::ffi::{c_int, c_ulong};
+use std::ffi::c_ulong;
 use std::io;
 use std::net::{Ipv4Addr, UdpSocket};
 use std::os::fd::AsRawFd;
 
-use crate::sys::check;
+use crate::sys::{check, ioctl};
 
 const SIOCADDRT: c_ulong = 0x890b;
 const SIOCGIFFLAGS: c_ulong = 0x8913;
@@ -26,11 +26,6 @@ const INTERFACE_VALUE: usize = 16;
 const ROUTE_DESTINATION: usize = 8;
 const ROUTE_GATEWAY: usize = 24;
 const ROUTE_FLAGS: usize = 56;
-
-// SAFETY: this is the C library's signature.
-unsafe extern "C" {
-    fn ioctl(fd: c_int, request: c_ulong, ...) -> c_int;
-}
 
 /// `addresses` has none, an address and its mask, or those and a gateway.
 pub fn bring_up(name: &str, addresses: &[Ipv4Addr]) -> io::Result<()> {

@@ -1,14 +1,22 @@
 //! What the host and the agent say to each other.
 //!
-//! The agent connects to [`PORT`] and sends [`Kind::Hello`]. The host describes a job, ends the
-//! description with [`Kind::Run`], and streams the program's input. The agent streams its output,
-//! then how it ended, then each file asked for. A frame is one byte of kind, the payload's length
-//! in four little-endian bytes, and the payload.
+//! The agent first obeys the frames in the file [`SETUP`]. It then listens on [`PORT`], and says so
+//! by calling the host's port of that number, which refuses. Each call of the host's is one
+//! request, answered first with [`Kind::Hello`]. Hanging up cancels it.
+//!
+//! A frame is one byte of kind, the payload's length in four little-endian bytes, and the payload.
+//! Snapshots hold agents of earlier releases, so a kind keeps its number and its meaning.
 
 use std::io::{self, Read, Write};
 
-/// The host's vsock port.
+/// The agent's vsock port.
 pub const PORT: u32 = 1024;
+
+/// The file of the initramfs that describes the guest.
+pub const SETUP: &str = "/.tallyvm-setup";
+
+/// The size of the seed in [`Kind::Refresh`].
+pub const SEED_SIZE: usize = 32;
 
 /// The longest payload: Linux's limit on one argument of a program.
 pub const MAX_PAYLOAD: usize = 128 << 10;
@@ -30,54 +38,90 @@ macro_rules! kinds {
 }
 
 kinds! {
-    /// From the agent: it is ready for a job.
-    Hello,
-    /// From the host: make a symbolic link unless the name is taken. The name, a NUL, the target.
+    /// In the setup: load the kernel module at this path.
+    Module,
+    /// In the setup, before any other path: make the root disk `/`. `ro` or `rw`.
+    SwitchRoot,
+    /// In the setup: make a symbolic link unless the name is taken. The name, a NUL, the target.
     Link,
-    /// From the host: the program's working directory, to be made if need be.
+    /// In the setup: bring an interface up. Its name, and a NUL. Then, between spaces: nothing,
+    /// an IPv4 address and its mask, or those and a gateway.
+    Interface,
+    /// In the setup: a path to run in place of the next [`Kind::Program`]'s. The first that is a
+    /// file wins.
+    Candidate,
+    /// In the setup: start the next [`Kind::Program`] through a loader. Its path, a NUL, the
+    /// directories of the libraries.
+    Loader,
+    /// In the setup: a program's name, a NUL, and its path if the host had it.
+    Program,
+
+    /// In the setup or a request: the working directory, to be made if need be.
     Directory,
-    /// From the host: a variable of the environment. The name, a NUL, the value.
+    /// In the setup or a request: a variable of the environment. The name, a NUL, the value.
     Variable,
+    /// In the setup or a request: make standard input and output sockets, and not pipes.
+    UseSockets,
+
+    /// From the host: a seed, then the nanoseconds since 1970 in eight little-endian bytes. A new
+    /// seed means a new machine, whose randomness and clock are to be set.
+    Refresh,
     /// From the host: the next argument, starting with the program's own name.
     Argument,
-    /// From the host: the path of a file to send back.
+    /// From the host: the path of a file to send after [`Kind::Exited`].
     Output,
     /// From the host: give the program one pipe for both standard output and standard error.
     MergeStderr,
-    /// From the host: make standard input and output sockets, where they would be pipes.
-    UseSockets,
-    /// From the host: run the program at this path.
+    /// From the host: a `perf_event_attr` to count with.
+    Count,
+    /// From the host: a `perf_event_attr` to sample with, on each CPU.
+    Sample,
+    /// From the host: run the program, and follow it.
     Run,
-    /// From the host: bytes of standard input. No bytes mean its end.
+    /// From the host: start the program, and leave it.
+    Launch,
+    /// From the host: bytes of standard input, after the last have been [`Kind::Taken`]. No bytes
+    /// mean its end, and need not wait.
     Stdin,
+    /// From the host: send the file at this path.
+    Get,
+    /// From the host: make the file at this path from the [`Kind::File`] that follows.
+    Put,
+    /// From the host: end all programs, and leave the disks clean.
+    Settle,
+
+    /// From either: a file begins. Its mode, as four little-endian bytes.
+    File,
+    /// From either: bytes of that file. No bytes mean its end.
+    FileData,
+
+    /// From the agent: it has taken the call.
+    Hello,
+    /// From the agent: a request that has no other answer is fulfilled. From the host: the request
+    /// that does nothing.
+    Done,
+    /// From the agent: it can take more input.
+    Taken,
     /// From the agent: bytes of standard output.
     Stdout,
     /// From the agent: bytes of standard error.
     Stderr,
+    /// From the agent: the next bytes of the sampling events' records.
+    Records,
+    /// From the agent: what was read from the next counting event.
+    Counted,
     /// From the agent: the program has ended. Its wait status, as four little-endian bytes.
     Exited,
+    /// From the agent: there is no such program.
+    NotFound,
     /// From the agent: the program could not start. The reason.
     NotStarted,
-    /// From the agent: the next output file begins. Its mode, as four little-endian bytes.
-    File,
-    /// From the agent: bytes of that file. No bytes mean its end.
-    FileData,
-    /// From the agent, in place of `File`: the next output file cannot be read. The reason.
+    /// From the agent: an event cannot be opened. Its place in the request and the error's number,
+    /// as four little-endian bytes each.
+    NotCounted,
+    /// From the agent: a file cannot be read or written. The error's number, as four little-endian
+    /// bytes.
     NoFile,
-    /// From the host, before any path: make the root disk `/`. `ro` or `rw`.
-    SwitchRoot,
-    /// From the host: write out what is cached for the disks before saying how the program ended.
-    SettleDisks,
-    /// From the host: bring an interface up. Its name, and a NUL. Then, between spaces: nothing,
-    /// an IPv4 address and its mask, or those and a gateway.
-    Interface,
-    /// From the host: a path to run in place of [`Kind::Run`]'s. The first that is a file wins.
-    Candidate,
-    /// From the host: start [`Kind::Run`]'s program through a loader. Its path, a NUL, the
-    /// directories of the libraries.
-    Loader,
-    /// From the agent: there is no candidate, and [`Kind::Run`]'s path is empty.
-    NotFound,
 }
 
 /// Writes one frame, with one call so that it travels in as few packets as it can.

@@ -15,6 +15,8 @@ pub enum Call {
     Set(Setting),
     /// Only before boot: `InstanceStart`.
     Start,
+    /// In place of a boot.
+    Load(LoadSnapshot),
     /// Only after boot.
     Update(Update),
 }
@@ -37,6 +39,7 @@ pub enum Query {
 pub enum Update {
     BalloonInterval(BalloonInterval),
     BalloonSize(BalloonSize),
+    CreateSnapshot(CreateSnapshot),
     Drive(PartialDrive),
     FlushMetrics,
     GetBalloonStatistics,
@@ -89,6 +92,8 @@ impl Call {
             }
             (Put, ["pmu"]) => Self::Set(Setting::Pmu(parse(body)?)),
             (Put, ["serial"]) => Self::Set(Setting::Serial(parse(body)?)),
+            (Put, ["snapshot", "create"]) => Self::Update(Update::CreateSnapshot(parse(body)?)),
+            (Put, ["snapshot", "load"]) => Self::Load(parse(body)?),
             (Put, ["vsock"]) => Self::Set(Setting::Vsock(parse(body)?)),
 
             (Patch, ["balloon"]) => Self::Update(Update::BalloonSize(parse(body)?)),
@@ -137,7 +142,6 @@ fn lacking(steps: &[&str]) -> Option<Lack> {
         ["hotplug", "memory", ..] => Lack::MemoryHotplug,
         ["mmds", ..] => Lack::Mmds,
         ["pmem", ..] => Lack::Pmem,
-        ["snapshot", ..] => Lack::Snapshots,
         _ => return None,
     })
 }

@@ -83,7 +83,7 @@ pub enum Lack {
     Pmem,
     SeccompFilter,
     SerialRateLimit,
-    Snapshots,
+    Uffd,
     VhostUser,
 }
 
@@ -109,7 +109,10 @@ impl From<Lack> for Fault {
                 "a rate limit on the serial port",
                 "send its output to a FIFO, and read that at your own pace",
             ),
-            Lack::Snapshots => ("snapshots", "boot a new VM"),
+            Lack::Uffd => (
+                "userfaultfd",
+                "give \"File\", which is also loaded on demand",
+            ),
             Lack::VhostUser => ("vhost-user drives", "give path_on_host instead"),
         };
         Self::new(format_args!("tallyvm does not support {feature}; {remedy}"))

@@ -26,6 +26,7 @@ pub use call::{Call, Query, Update};
 pub use config_file::ConfigFile;
 pub use fault::{At, Fault, Lack};
 pub use http::{Method, Reply, Request};
+pub use json::decode;
 pub use metrics::{Metrics, Totals};
 pub use server::Server;
 pub use settings::{Setting, Settings};

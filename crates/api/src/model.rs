@@ -5,10 +5,14 @@
     reason = "Firecracker's specification explains each name"
 )]
 
+mod snapshot;
+
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
+
+pub use snapshot::*;
 
 use crate::log::Level;
 

@@ -8,13 +8,14 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
-use crate::Cache;
 use crate::tool::Tool;
+use crate::{Cache, packages};
 
 const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 /// The suite that has Linux 7.3.
 pub const BACKPORTS: &str = "trixie-backports";
 const SOURCE_SUITE: &str = "trixie";
+const DEPMOD: packages::Need = ("/sbin/depmod", "kmod");
 
 /// The index of one suite.
 struct Apt {
@@ -86,6 +87,24 @@ impl Apt {
             .run()?;
         Ok(path)
     }
+
+    /// Adds the newest package whose name matches the regular expression to a tree, which it returns.
+    fn unpack(&self, pattern: &str) -> Result<PathBuf> {
+        let found = self
+            .command("apt-cache")
+            .args(["search", "--names-only", pattern])
+            .run()?;
+        let names = found.lines().filter_map(|line| line.split(' ').next());
+        let newest = names.max_by_key(|name| (name.len(), *name));
+        let package = newest.with_context(|| format!("Debian no longer has {pattern}"))?;
+        let unpacked = self.state.path().join("unpacked");
+        Command::new("dpkg-deb")
+            .arg("--extract")
+            .arg(self.download(["download", package], package)?)
+            .arg(&unpacked)
+            .run()?;
+        Ok(unpacked)
+    }
 }
 
 /// The name of the release that this machine runs.
@@ -144,26 +163,30 @@ pub fn packaged_file(
     to: &Path,
 ) -> Result<()> {
     let apt = Apt::update(cache, "deb", suite)?;
-    let found = apt
-        .command("apt-cache")
-        .args(["search", "--names-only", pattern])
-        .run()?;
-    let names = found.lines().filter_map(|line| line.split(' ').next());
-    let newest = names.max_by_key(|name| (name.len(), *name));
-    let package = newest.with_context(|| format!("{suite} no longer has {pattern}"))?;
-    let unpacked = apt.state.path().join("unpacked");
-    Command::new("dpkg-deb")
-        .arg("--extract")
-        .arg(apt.download(["download", package], package)?)
-        .arg(&unpacked)
-        .run()?;
+    let unpacked = apt.unpack(pattern)?;
     let found = Command::new("find")
         .arg(unpacked)
         .args(["-type", "f", "-name", glob])
         .run()?;
     let file = found.lines().next();
     Ok(fs::rename(
-        file.with_context(|| format!("{package} has no {glob}"))?,
+        file.with_context(|| format!("{pattern} has no {glob}"))?,
         to,
     )?)
+}
+
+/// Saves as `to` a tar archive of `boot` and `lib/modules`, as installing these packages leaves them.
+pub fn installed_kernel(cache: &Cache, image: &str, modules: &str, to: &Path) -> Result<()> {
+    packages::require(cache, &[DEPMOD])?;
+    let apt = Apt::update(cache, "deb", BACKPORTS)?;
+    apt.unpack(image)?;
+    let root = apt.unpack(modules)?;
+    fs::rename(root.join("usr/lib"), root.join("lib"))?;
+    let release = fs::read_dir(root.join("lib/modules"))?.next();
+    let release = release.context("Debian's kernel has no modules")??;
+    let mut depmod = Command::new(DEPMOD.0);
+    depmod.arg("-b").arg(&root).arg(release.file_name()).run()?;
+    let mut tar = Command::new("tar");
+    tar.arg("-cf").arg(to).arg("-C").arg(root);
+    tar.args(["boot", "lib/modules"]).run().map(drop)
 }

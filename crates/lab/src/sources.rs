@@ -13,6 +13,10 @@ use sha2::{Digest, Sha256};
 use crate::tool::{Tool, step};
 use crate::{Key, Lab, Variant, debian, packages};
 
+/// The names of Debian's packages, as regular expressions.
+const IMAGE: &str = r"^linux-binary-unsigned-7\.3.*-cloud-amd64$";
+const MODULES: &str = r"^linux-modules-7\.3.*-cloud-amd64$";
+
 /// A tar archive with one directory at its top.
 pub struct Archive {
     path: PathBuf,
@@ -84,9 +88,15 @@ impl Lab {
 
     /// Debian's own build of Linux 7.3 for virtual machines, a bzImage.
     pub fn debian_kernel(&self) -> Result<PathBuf> {
-        let package = r"^linux-binary-unsigned-7\.3.*-cloud-amd64$";
         self.download("Debian's Linux 7.3 image", |to| {
-            debian::packaged_file(&self.cache, debian::BACKPORTS, package, "vmlinuz*", to)
+            debian::packaged_file(&self.cache, debian::BACKPORTS, IMAGE, "vmlinuz*", to)
+        })
+    }
+
+    /// The same with its modules, as a tar archive to unpack at a host's root.
+    pub fn debian_kernel_installed(&self) -> Result<PathBuf> {
+        self.download("Debian's Linux 7.3 with its modules", |to| {
+            debian::installed_kernel(&self.cache, IMAGE, MODULES, to)
         })
     }
 

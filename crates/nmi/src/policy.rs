@@ -2,6 +2,7 @@
 
 /// When a guest's PMIs reach it without an exit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Deserialize, serde::Serialize))]
 #[non_exhaustive]
 pub enum Policy {
     /// Whenever KVM can allow it. The guest needs no changes.

@@ -5,30 +5,28 @@ mod devices;
 mod drive;
 mod entropy;
 mod interface;
+mod machine;
 mod rate_limit;
 mod vsock;
 
+use std::ffi::OsString;
 use std::path::PathBuf;
-
-use rustix::thread::CpuSet;
 
 pub use balloon::Balloon;
 pub use drive::{Cache, Drive};
 pub use entropy::Entropy;
 pub use interface::{Interface, Ipv4Settings, MacAddress};
+pub use machine::Machine;
 pub use rate_limit::{RateLimit, TokenBucket};
 pub use vsock::Vsock;
 
 use crate::error::{Error, Result};
 use crate::input::Input;
 use crate::pmu;
-use crate::program::{self, Job, Program};
+use crate::program::{self, Archive, Contents, modules};
 use crate::x86::cmdline::Cmdline;
 use crate::x86::kernel::Kernel;
 use crate::x86::layout::{self, MIB};
-
-const MAX_CPUS: u8 = 32;
-const MAX_MEMORY_MIB: u64 = 4 << 20;
 
 /// What Linux needs to reach a small program, beyond its image and the initrd.
 const WORKING_MEMORY: u64 = 32 * MIB;
@@ -41,18 +39,9 @@ pub struct ConfigBuilder {
     kernel: PathBuf,
     initrd: Option<PathBuf>,
     cmdline: Cmdline,
-    cpus: u32,
-    has_smt: bool,
-    has_keyboard: bool,
-    memory_mib: u64,
-    pmu: pmu::Request,
-    pin: Vec<usize>,
-    drives: Vec<Drive>,
-    interfaces: Vec<Interface>,
-    vsock: Option<Vsock>,
-    entropy: Option<Entropy>,
-    balloon: Option<Balloon>,
-    program: Option<Program>,
+    machine: Machine,
+    contents: Contents,
+    modules: Option<PathBuf>,
 }
 
 /// A checked description of a machine. Any number of VMs can start from one.
@@ -61,19 +50,9 @@ pub struct Config {
     pub(crate) kernel: Kernel,
     pub(crate) initrd: Option<Input>,
     pub(crate) cmdline: String,
-    pub(crate) cpus: u8,
-    pub(crate) has_smt: bool,
-    pub(crate) has_keyboard: bool,
-    pub(crate) memory: u64,
-    pub(crate) pmu: pmu::Request,
-    pub(crate) pin: Vec<usize>,
-    /// The root comes first.
-    pub(crate) drives: Vec<Drive>,
-    pub(crate) interfaces: Vec<Interface>,
-    pub(crate) vsock: Option<Vsock>,
-    pub(crate) entropy: Option<Entropy>,
-    pub(crate) balloon: Option<Balloon>,
-    pub(crate) job: Option<Job>,
+    pub(crate) machine: Machine,
+    /// The agent, and what goes with it.
+    pub(crate) archive: Option<Archive>,
 }
 
 impl ConfigBuilder {
@@ -102,32 +81,32 @@ impl ConfigBuilder {
 
     /// Adds a PS/2 keyboard, for [`Vm::send_ctrl_alt_del`](crate::Vm::send_ctrl_alt_del).
     pub fn keyboard(mut self, has_keyboard: bool) -> Self {
-        self.has_keyboard = has_keyboard;
+        self.machine.has_keyboard = has_keyboard;
         self
     }
 
     /// Tells the guest that each pair of vCPUs is the two threads of a core. Their number must
     /// then be even, or 1. It does not change where they run.
     pub fn smt(mut self, has_smt: bool) -> Self {
-        self.has_smt = has_smt;
+        self.machine.has_smt = has_smt;
         self
     }
 
     /// Sets the number of vCPUs, from 1 (the default) to 32.
     pub fn cpus(mut self, count: u32) -> Self {
-        self.cpus = count;
+        self.machine.cpus = count;
         self
     }
 
     /// Sets the size of memory, 256 MiB by default. The host backs only what the guest touches.
     pub fn memory_mib(mut self, size: u64) -> Self {
-        self.memory_mib = size;
+        self.machine.memory_mib = size;
         self
     }
 
     /// Asks for a PMU. By default the guest has none.
     pub fn pmu(mut self, request: pmu::Request) -> Self {
-        self.pmu = request;
+        self.machine.pmu = request;
         self
     }
 
@@ -136,133 +115,120 @@ impl ConfigBuilder {
     /// With NMI passthrough all of them must be able to arm. Unpinned vCPUs then share those CPUs
     /// that can, among the ones on which the thread that starts the VM may run.
     pub fn pin(mut self, host_cpus: impl IntoIterator<Item = usize>) -> Self {
-        self.pin = host_cpus.into_iter().collect();
+        self.machine.pin = host_cpus.into_iter().collect();
         self
     }
 
     /// Adds a disk. Linux names them `/dev/vda` and onward: the root, then the rest in this order.
     pub fn drive(mut self, drive: Drive) -> Self {
-        let place = if drive.root { 0 } else { self.drives.len() };
-        self.drives.insert(place, drive);
+        let place = if drive.root {
+            0
+        } else {
+            self.machine.drives.len()
+        };
+        self.machine.drives.insert(place, drive);
         self
     }
 
     /// Adds a network interface. Linux names them `eth0` and onward, in this order.
     pub fn interface(mut self, interface: Interface) -> Self {
-        self.interfaces.push(interface);
+        self.machine.interfaces.push(interface);
         self
     }
 
     /// Joins the guest's vsock to Unix sockets. A program's agent shares the device, and takes the
     /// first call to the host's port 1024.
     pub fn vsock(mut self, vsock: Vsock) -> Self {
-        self.vsock = Some(vsock);
+        self.machine.vsock = Some(vsock);
         self
     }
 
     /// Gives the guest an entropy device.
     pub fn entropy(mut self, entropy: Entropy) -> Self {
-        self.entropy = Some(entropy);
+        self.machine.entropy = Some(entropy);
         self
     }
 
     /// Gives the guest a balloon.
     pub fn balloon(mut self, balloon: Balloon) -> Self {
-        self.balloon = Some(balloon);
+        self.machine.balloon = Some(balloon);
         self
     }
 
-    /// Boots into the agent, ready for [`Vm::run_program`](crate::Vm::run_program).
-    pub fn program(mut self, program: Program) -> Self {
-        self.program = Some(program);
+    /// Copies one of the host's programs into the guest, which then boots into the agent, ready for
+    /// [`Vm::run`](crate::Vm::run) with a command of this name.
+    ///
+    /// It is a path, a name on `PATH`, or the name of a [`file`](Self::file). Its shared libraries
+    /// and its interpreter come with it, each at its path on the host.
+    ///
+    /// With a root [`Drive`], that disk is the guest's `/`, and all that was copied in is under
+    /// `/dev/host`. If the disk has a program of this name, that one runs.
+    pub fn program(mut self, name: impl Into<OsString>) -> Self {
+        self.contents.programs.push(name.into());
+        self.machine.has_agent = true;
+        self
+    }
+
+    /// Copies a file into the guest's working directory, which has the same path as the caller's.
+    /// A program comes with all that it needs to run. This too boots the guest into the agent.
+    pub fn file(mut self, path: impl Into<PathBuf>) -> Self {
+        self.contents.files.push(path.into());
+        self.machine.has_agent = true;
+        self
+    }
+
+    /// Names the kernel's directory under `/lib/modules`. The agent then loads the drivers that the
+    /// machine needs, and ext4 if it has a disk. See [`InstalledKernel`](crate::InstalledKernel).
+    pub fn modules(mut self, directory: impl Into<PathBuf>) -> Self {
+        self.modules = Some(directory.into());
+        self
+    }
+
+    /// Keeps track of the pages that change, for [`Vm::snapshot_diff`](crate::Vm::snapshot_diff).
+    /// It costs the guest its huge pages, and so some speed.
+    pub fn track_dirty_pages(mut self, is_on: bool) -> Self {
+        self.machine.tracks_dirty_pages = is_on;
         self
     }
 
     /// Checks what [`build`](Self::build) can without opening a file.
     pub fn check(&self) -> Result<()> {
-        let cpus = self.cpu_count()?;
-        if self.has_smt && cpus > 1 && cpus % 2 == 1 {
-            return invalid(format!(
-                "with SMT a guest has one vCPU or an even number, not {cpus}"
-            ));
-        }
-        if self.memory_mib > MAX_MEMORY_MIB {
-            return invalid(format!(
-                "a guest has at most {MAX_MEMORY_MIB} MiB of memory, not {} MiB",
-                self.memory_mib
-            ));
-        }
-        if let Some(cpu) = self.pin.iter().find(|&&cpu| cpu >= CpuSet::MAX_CPU) {
-            return invalid(format!(
-                "cannot pin a vCPU to CPU {cpu}; choose CPUs below {}",
-                CpuSet::MAX_CPU
-            ));
-        }
-        devices::check_count(self.device_count())?;
-        devices::check_drives(&self.drives, self.program.is_some())?;
-        devices::check_interfaces(&self.interfaces, self.program.is_some())?;
-        self.vsock.iter().try_for_each(Vsock::check)?;
-        (self.balloon.iter()).try_for_each(|balloon| balloon.check(self.memory_mib))?;
-        Ok(self.pmu.check().map_err(pmu::Error::from)?)
+        self.machine.check()
     }
 
     /// Checks the settings and the files that they name. This needs no KVM.
     pub fn build(self) -> Result<Config> {
         self.check()?;
-        self.drives.iter().try_for_each(Drive::check)?;
-        let (cpus, device_count) = (self.cpu_count()?, self.device_count());
+        let machine = self.machine;
+        machine.drives.iter().try_for_each(Drive::check)?;
         let kernel = Kernel::inspect(self.kernel)?;
-        let job = (self.program)
-            .map(|program| Job::prepare(program, &self.drives, &self.interfaces))
-            .transpose()?;
-        let root = self.drives.first().filter(|drive| drive.root);
+        let pack = || {
+            let modules =
+                (self.modules.as_ref()).map(|it| modules::resolve(it, &machine.drivers()));
+            self.contents
+                .pack(&modules.transpose()?.unwrap_or_default(), &machine)
+        };
+        let archive = machine.has_agent.then(pack).transpose()?;
+        let root = machine.drives.first().filter(|drive| drive.root);
         // The agent mounts the root disk itself.
-        let arguments = match job {
+        let arguments = match archive {
             Some(_) => Some(program::KERNEL_ARGUMENTS.into()),
             None => root.map(Drive::root_arguments),
         };
-        let is_surely_linux = self.cmdline.boot_args.is_none() || job.is_some();
+        let is_surely_linux = self.cmdline.boot_args.is_none() || machine.has_agent;
         let config = Config {
             cmdline: self
                 .cmdline
-                .build(&kernel, arguments.as_slice(), device_count)?,
+                .build(&kernel, arguments.as_slice(), machine.device_count())?,
             kernel,
             initrd: (self.initrd)
                 .map(|path| Input::check(path, "read the initrd"))
                 .transpose()?,
-            cpus,
-            has_smt: self.has_smt,
-            has_keyboard: self.has_keyboard,
-            memory: self.memory_mib * MIB,
-            pmu: self.pmu,
-            pin: self.pin,
-            drives: self.drives,
-            interfaces: self.interfaces,
-            vsock: self.vsock,
-            entropy: self.entropy,
-            balloon: self.balloon,
-            job,
+            machine,
+            archive,
         };
         config.check_memory(is_surely_linux)?;
         Ok(config)
-    }
-
-    fn cpu_count(&self) -> Result<u8> {
-        match u8::try_from(self.cpus) {
-            Ok(count @ 1..=MAX_CPUS) => Ok(count),
-            _ => invalid(format!(
-                "a guest has 1 to {MAX_CPUS} vCPUs, not {}",
-                self.cpus
-            )),
-        }
-    }
-
-    fn device_count(&self) -> usize {
-        self.drives.len()
-            + self.interfaces.len()
-            + usize::from(self.vsock.is_some() || self.program.is_some())
-            + usize::from(self.entropy.is_some())
-            + usize::from(self.balloon.is_some())
     }
 }
 
@@ -273,27 +239,18 @@ impl Config {
             kernel: kernel.into(),
             initrd: None,
             cmdline: Cmdline::default(),
-            cpus: 1,
-            has_smt: false,
-            has_keyboard: false,
-            memory_mib: 256,
-            pmu: pmu::Request::new(pmu::Mode::Off),
-            pin: Vec::new(),
-            drives: Vec::new(),
-            interfaces: Vec::new(),
-            vsock: None,
-            entropy: None,
-            balloon: None,
-            program: None,
+            machine: Machine::default(),
+            contents: Contents::default(),
+            modules: None,
         }
     }
 
     /// The size of the user's initrd and of the program's archive, which follows it.
     pub(crate) fn ramdisk_sizes(&self) -> (u64, u64) {
         let initrd = self.initrd.as_ref().map_or(0, |initrd| initrd.size);
-        match &self.job {
+        match &self.archive {
             // Linux looks for a further archive only at a multiple of four bytes.
-            Some(job) => (initrd.next_multiple_of(4), job.archive.size()),
+            Some(archive) => (initrd.next_multiple_of(4), archive.size()),
             None => (initrd, 0),
         }
     }
@@ -314,15 +271,15 @@ impl Config {
         let used = self.kernel.end
             + 2 * ramdisk
             + WORKING_MEMORY
-            + WORKING_MEMORY_PER_CPU * u64::from(self.cpus);
+            + WORKING_MEMORY_PER_CPU * u64::from(self.machine.cpus);
         let needed = match must_suit_linux {
             // It also spends 64 bytes on describing each page, and holds a little in reserve.
             true => used + used / 32,
             false => kernel_end + ramdisk,
         };
-        if self.memory < needed {
+        if self.machine.memory() < needed {
             return Err(Error::TooLittleMemory {
-                given_mib: self.memory / MIB,
+                given_mib: self.machine.memory_mib,
                 needed_mib: needed.div_ceil(MIB),
             });
         }

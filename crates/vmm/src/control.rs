@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use crate::Vm;
 use crate::error::{Error, Result};
+use crate::lifecycle::lock;
 
 const PAUSE_PATIENCE: Duration = Duration::from_secs(10);
 
@@ -26,6 +27,8 @@ impl Vm {
     /// Lets a paused machine run on. Resuming a running machine does nothing.
     pub fn resume(&self) -> Result<()> {
         self.check_not_ended()?;
+        // Another thread may be taking a snapshot.
+        let _no_snapshot = lock(&self.camera);
         self.threads.lifecycle.resume();
         Ok(())
     }
@@ -41,9 +44,12 @@ impl Vm {
         self.threads.lifecycle.ended_event()
     }
 
-    fn check_not_ended(&self) -> Result<()> {
+    pub(crate) fn check_not_ended(&self) -> Result<()> {
         match self.wait_timeout(Duration::ZERO)? {
-            Some(exit) => Err(Error::Guest(format!("{exit}; start a new VM"))),
+            Some(exit) => Err(Error::Ended {
+                exit,
+                detail: "and cannot go on; start a new VM".into(),
+            }),
             None => Ok(()),
         }
     }

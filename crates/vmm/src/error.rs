@@ -2,8 +2,9 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use crate::pmu;
+use crate::{Exit, pmu};
 
 /// The result of this crate's fallible functions.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -73,7 +74,7 @@ pub enum Error {
     )]
     Sandbox(io::Error),
 
-    /// The program does not exist on the host.
+    /// The program does not exist, on the host or in the guest.
     #[error("{}: program not found; give its path, or a name on PATH", .0.display())]
     ProgramNotFound(PathBuf),
 
@@ -82,9 +83,47 @@ pub enum Error {
     #[non_exhaustive]
     ProgramCannotRun { program: PathBuf, problem: String },
 
-    /// The machine failed, or ended without finishing its program.
+    /// A command has outlasted its timeout, and is killed.
+    #[error("the program timed out after {0:?}")]
+    TimedOut(Duration),
+
+    /// A command has written more than its limit, and is killed.
+    #[error("the program wrote more than {0} bytes; raise its limit, or stream its output")]
+    TooMuchOutput(usize),
+
+    /// The guest's kernel will not count or sample an event.
+    #[error("the guest cannot count {event}: {cause}; {}", count_remedy(cause))]
+    #[non_exhaustive]
+    CannotCount { event: String, cause: io::Error },
+
+    /// A file in the guest cannot be read or written.
+    #[error("cannot {action} the guest's {}: {cause}", path.display())]
+    #[non_exhaustive]
+    GuestFile {
+        action: &'static str,
+        path: PathBuf,
+        cause: io::Error,
+    },
+
+    /// A snapshot's file is not whole, or not what this release or this host can restore.
+    #[error("cannot restore {}: {problem}", path.display())]
+    #[non_exhaustive]
+    Snapshot { path: PathBuf, problem: String },
+
+    /// The machine has ended before what was asked of it was done.
+    #[error("{exit} {detail}")]
+    #[non_exhaustive]
+    Ended { exit: Exit, detail: String },
+
+    /// The machine has failed, or its guest does not answer as it should.
     #[error("{0}")]
     Guest(String),
+}
+
+impl Error {
+    pub(crate) fn no_device(kind: &str, id: &str, ids: &[&String]) -> Self {
+        Self::Config(format!("this VM has no {kind} {id:?}; it has {ids:?}"))
+    }
 }
 
 fn kvm_remedy(cause: &io::Error) -> &'static str {
@@ -93,6 +132,14 @@ fn kvm_remedy(cause: &io::Error) -> &'static str {
     } else {
         "enable virtualization in the firmware and load kvm_intel or kvm_amd; \
          a container needs `--device /dev/kvm`, and a VM needs nested virtualization"
+    }
+}
+
+fn count_remedy(cause: &io::Error) -> &'static str {
+    match cause.raw_os_error() {
+        Some(libc::ENOSYS) => "use a kernel with CONFIG_PERF_EVENTS",
+        Some(libc::EINVAL) => "choose another event, or sample less often",
+        _ => "give it a PMU (--pmu-passthrough), or choose an event that its processor has",
     }
 }
 

@@ -16,12 +16,13 @@ use crate::x86::cmdline::Cmdline;
 use crate::x86::kernel::Kernel;
 use crate::x86::{layout, memory};
 
+pub use crate::agent::exercise::exercise as agent;
 pub use crate::devices::virtio::balloon::exercise::exercise as balloon;
 pub use crate::devices::virtio::block::exercise::exercise as block;
 pub use crate::devices::virtio::entropy::exercise::exercise as entropy;
 pub use crate::devices::virtio::net::exercise::exercise as net;
 pub use crate::devices::virtio::vsock::exercise::exercise as vsock;
-pub use crate::program::session::exercise::exercise as agent;
+pub use crate::snapshot::exercise as snapshot;
 
 /// A kernel that is accepted lies where it says. The input's last bytes are also its arguments.
 pub fn kernel(input: &[u8]) {
@@ -30,7 +31,7 @@ pub fn kernel(input: &[u8]) {
         return;
     };
     assert!(kernel.entry >= layout::KERNEL_START && kernel.end <= layout::RAMDISK_LIMIT);
-    _ = kernel.load(&memory::allocate(kernel.end.next_multiple_of(layout::MIB)).unwrap());
+    _ = kernel.load(&memory::allocate(kernel.end.next_multiple_of(layout::MIB), false).unwrap());
 
     let arguments = String::from_utf8_lossy(&input[input.len().saturating_sub(64)..]);
     let cmdline = Cmdline {
@@ -42,13 +43,16 @@ pub fn kernel(input: &[u8]) {
     }
 }
 
-/// Reads the input as a program, as a script, and as the loader's cache.
+/// Reads the input as a program, as a script, as lists of modules and symbols, and as the loader's cache.
 pub fn program(input: &[u8]) {
     if let Ok(Some(elf)) = Elf::read(&file_with(input))
         && let Ok(needs) = elf.needs()
     {
         SearchPath::default().of_dependency(&needs, &Place::same("/"));
     }
+    crate::program::modules::load_order(&String::from_utf8_lossy(input), &["a", "b_c"]);
+    #[cfg(feature = "flame-graph")]
+    crate::profile::exercise_symbols(input);
     if let Some(script) = Shebang::parse(input) {
         assert!(!(script.interpreter.as_os_str().as_encoded_bytes()).contains(&b'\n'));
     }

@@ -60,6 +60,8 @@ struct Activity {
     /// How many [`Working`] guards exist.
     workers: usize,
     is_paused: bool,
+    /// How many errands the threads at rest have been sent on.
+    errands: u64,
 }
 
 impl Activity {
@@ -117,9 +119,23 @@ impl Lifecycle {
     ///
     /// A thread holds one guard at most, and drops it before it waits for more to do.
     pub fn work(&self) -> Option<Working<'_>> {
-        let must_wait = |activity: &mut Activity| activity.is_paused && !self.has_ended();
-        let mut activity = (self.changed.wait_while(lock(&self.activity), must_wait))
-            .unwrap_or_else(PoisonError::into_inner);
+        self.work_or(&mut { u64::MAX }, || ())
+    }
+
+    /// As `work`, but while it waits it runs `errand` for each [`Self::send_errand`] after the
+    /// first `done`.
+    pub fn work_or(&self, done: &mut u64, mut errand: impl FnMut()) -> Option<Working<'_>> {
+        let mut activity = lock(&self.activity);
+        while activity.is_paused && !self.has_ended() {
+            if activity.errands > *done {
+                *done += 1;
+                drop(activity);
+                errand();
+                activity = lock(&self.activity);
+            } else {
+                activity = (self.changed.wait(activity)).unwrap_or_else(PoisonError::into_inner);
+            }
+        }
         (!self.has_ended()).then(|| {
             activity.workers += 1;
             Working(self)
@@ -140,6 +156,12 @@ impl Lifecycle {
             self.resume();
         }
         !wait.timed_out()
+    }
+
+    /// The machine must be paused, and stay so until the errands are done.
+    pub fn send_errand(&self) {
+        lock(&self.activity).errands += 1;
+        self.changed.notify_all();
     }
 
     pub fn resume(&self) {

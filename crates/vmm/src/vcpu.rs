@@ -1,7 +1,7 @@
 //! A vCPU's thread.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 
 use kvm_bindings::{KVMIO, kvm_signal_mask};
 use kvm_ioctls::{VcpuExit, VcpuFd};
@@ -12,23 +12,36 @@ use crate::devices::Bus;
 use crate::error::{Context, Error, Result};
 use crate::lifecycle::{Exit, Lifecycle, Threads};
 use crate::placement;
+use crate::pmu;
 use crate::pmu::nmi::host::Cpus;
 use crate::sandbox::Role;
+use crate::x86::{Processor, VcpuState};
 
 vmm_sys_util::ioctl_iow_nr!(KVM_SET_SIGNAL_MASK, KVMIO, 0x8b, kvm_signal_mask);
 
-/// Starts the thread, and returns its ID once it is on `host_cpus`.
+/// A vCPU, and all that its thread needs.
+pub struct Runner {
+    pub vcpu: VcpuFd,
+    pub bus: Arc<Bus>,
+    pub processor: Arc<Processor>,
+    pub plan: Arc<pmu::Plan>,
+    /// Takes the vCPU's state, after each of the lifecycle's errands.
+    pub states: mpsc::Sender<Result<VcpuState>>,
+}
+
+/// Starts the thread, and returns its ID once it is on `host_cpus` and has the `saved` PMU.
 pub fn spawn(
     threads: &mut Threads,
     index: u8,
-    vcpu: VcpuFd,
+    runner: Runner,
     host_cpus: Option<Cpus>,
-    bus: Arc<Bus>,
+    saved: Option<pmu::Registers>,
 ) -> Result<i32> {
     let thread = threads.spawn_prepared(format!("vcpu{index}"), Role::Vcpu, move || {
         host_cpus.as_ref().map_or(Ok(()), placement::confine)?;
-        arm_kick(&vcpu)?;
-        Ok(move |lifecycle: &Lifecycle| lifecycle.kickable(|| run(vcpu, &bus, lifecycle)))
+        arm_kick(&runner.vcpu)?;
+        saved.map_or(Ok(()), |registers| registers.write(&runner.vcpu))?;
+        Ok(move |lifecycle: &Lifecycle| lifecycle.kickable(|| runner.run(lifecycle)))
     })?;
     Ok(thread.as_raw_pid())
 }
@@ -54,15 +67,34 @@ fn arm_kick(vcpu: &VcpuFd) -> Result<()> {
     Ok(())
 }
 
-fn run(mut vcpu: VcpuFd, bus: &Bus, lifecycle: &Lifecycle) -> Result<()> {
-    while let Some(_working) = lifecycle.work() {
-        run_until_kicked(&mut vcpu, bus, lifecycle)?;
-        if !lifecycle.has_ended() {
-            // Tells the guest's watchdogs that it was held up. Without kvmclock it has no effect.
-            _ = vcpu.kvmclock_ctrl();
+impl Runner {
+    fn run(mut self, lifecycle: &Lifecycle) -> Result<()> {
+        let mut errands = 0;
+        while let Some(_working) = lifecycle.work_or(&mut errands, || self.send_state(lifecycle)) {
+            run_until_kicked(&mut self.vcpu, &self.bus, lifecycle)?;
+            if !lifecycle.has_ended() {
+                // Tells the guest's watchdogs that it was held up. Without kvmclock it has no effect.
+                _ = self.vcpu.kvmclock_ctrl();
+            }
         }
+        Ok(())
     }
-    Ok(())
+
+    fn send_state(&mut self, lifecycle: &Lifecycle) {
+        let state = (self.settle(lifecycle))
+            .and_then(|()| VcpuState::save(&self.vcpu, &self.processor, &self.plan));
+        _ = self.states.send(state);
+    }
+
+    /// A PMI that KVM has yet to deliver is in no state that can be saved. An entry that a kick
+    /// calls off makes it an NMI, which is. The first only wakes a vCPU that has halted.
+    fn settle(&mut self, lifecycle: &Lifecycle) -> Result<()> {
+        (0..2).try_for_each(|_| {
+            // SAFETY: this thread keeps the signal blocked, so no handler runs.
+            unsafe { libc::raise(SIGRTMIN()) };
+            run_until_kicked(&mut self.vcpu, &self.bus, lifecycle)
+        })
+    }
 }
 
 /// KVM completes a device access before it looks for a kick, so a vCPU pauses between instructions.

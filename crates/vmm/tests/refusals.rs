@@ -9,7 +9,7 @@ use std::process::Command;
 
 use linux_loader::bootparam::setup_header;
 use linux_loader::elf::{Elf64_Ehdr, Elf64_Phdr};
-use tallyvm::{Config, Error, Program};
+use tallyvm::{Config, Error};
 use tempfile::TempDir;
 use vm_memory::ByteValued;
 
@@ -297,8 +297,8 @@ fn programs_that_cannot_run() {
 fn a_nul_cannot_end_a_callers_text_early() {
     let directory = Directory::new();
     let config = || Config::builder(directory.0.path().join("vmlinux"));
-    let program = Program::new("true").args(["a\0b"]);
-    for config in [config().cmdline("a\0b"), config().program(program)] {
-        assert!(config.build().unwrap_err().to_string().contains("NUL"));
+    let command = tallyvm::Command::new("true").arg("a\0b");
+    for result in [config().cmdline("a\0b").build().map(drop), command.check()] {
+        assert!(result.unwrap_err().to_string().contains("NUL"));
     }
 }

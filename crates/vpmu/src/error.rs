@@ -161,6 +161,14 @@ pub enum Error {
         "KVM withdrew the VM's PMU; create the in-kernel interrupt controller before the first vCPU"
     )]
     Withdrawn,
+    /// KVM does not take a value that was saved.
+    #[error("KVM refuses the value {value:#x} for MSR {index:#x}")]
+    Msr {
+        /// The register.
+        index: u32,
+        /// What it held.
+        value: u64,
+    },
     /// KVM rejected a call that the host's capabilities promised.
     #[error("KVM failed to {action}")]
     Kvm {

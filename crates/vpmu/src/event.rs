@@ -61,6 +61,8 @@ const AMD: [Common; 4] = [
 /// It parses from a name such as `cycles`, or from a raw code such as `r20c4` or `0x20c4`. Whether
 /// the host has it shows when a [`Filter`](crate::Filter) is planned.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Deserialize, serde::Serialize))]
+#[cfg_attr(feature = "serde", serde(into = "String", try_from = "String"))]
 pub struct Event(Spelling);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -96,6 +98,20 @@ impl FromStr for Event {
             "expected perf's name for an event or a raw code, such as cycles or r20c4, without \
              modifiers",
         ))
+    }
+}
+
+impl TryFrom<String> for Event {
+    type Error = ParseError;
+
+    fn try_from(text: String) -> Result<Self, ParseError> {
+        text.parse()
+    }
+}
+
+impl From<Event> for String {
+    fn from(event: Event) -> Self {
+        event.to_string()
     }
 }
 

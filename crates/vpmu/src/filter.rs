@@ -22,6 +22,7 @@ const MASK_SHIFT: u32 = 56;
 /// An event includes its other encodings and its fixed counter, whatever the counter mask, invert
 /// and edge bits.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Deserialize, serde::Serialize))]
 #[non_exhaustive]
 pub enum Filter {
     /// Only these.

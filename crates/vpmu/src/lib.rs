@@ -23,7 +23,8 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! With [`Mode::NmiPassthrough`], also keep each vCPU's thread on [`Plan::vcpu_cpus`].
+//! With [`Mode::NmiPassthrough`], also keep each vCPU's thread on [`Plan::vcpu_cpus`]. For a
+//! snapshot, see [`Plan::save`].
 
 #![warn(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
 
@@ -36,6 +37,7 @@ mod lbr;
 mod msr_groups;
 mod perf_capabilities;
 mod plan;
+mod registers;
 mod request;
 mod statistics;
 mod subset;
@@ -48,6 +50,7 @@ pub use host::{Counters, Host};
 pub use lbr::NoLbr;
 pub use msr_groups::MsrGroups;
 pub use plan::{Backend, Plan};
+pub use registers::Registers;
 pub use request::{Mode, Request};
 pub use statistics::{Counts, Statistics};
 pub use subset::Subset;

@@ -12,6 +12,7 @@ use crate::uapi::{
 ///
 /// It parses from a list of the fields' names, or from `none`. The default is `counters,globals`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Deserialize, serde::Serialize))]
 #[non_exhaustive]
 pub struct MsrGroups {
     /// The general and fixed counters, and `RDPMC`.

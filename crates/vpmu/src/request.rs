@@ -4,6 +4,7 @@ use crate::{Filter, MsrGroups, NoLbr, Policy, Refusal, Subset};
 
 /// How a guest gets its performance counters.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Deserialize, serde::Serialize))]
 #[non_exhaustive]
 pub enum Mode {
     /// No PMU at all, at no cost.
@@ -30,6 +31,7 @@ pub enum Mode {
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Deserialize, serde::Serialize))]
 #[non_exhaustive]
 pub struct Request {
     /// How the guest gets its counters.

@@ -8,6 +8,7 @@ use crate::{Counters, ParseError, Refusal, cpuid};
 ///
 /// It parses from `gp=N,fixed=M`, of which either half may be left out.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Deserialize, serde::Serialize))]
 #[non_exhaustive]
 pub struct Subset {
     /// General-purpose counters, at least two.

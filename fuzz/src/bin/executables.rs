@@ -1,4 +1,5 @@
-//! A kernel and its arguments, a program or script, the loader's cache, and KVM's statistics.
+//! A kernel and its arguments, a program or script, the loader's cache, KVM's statistics, and a
+//! snapshot's state.
 
 #![cfg_attr(fuzzing, no_main)]
 
@@ -6,6 +7,7 @@ fn exercise(input: &[u8]) {
     tallyvm::fuzzing::kernel(input);
     tallyvm::fuzzing::program(input);
     tallyvm::fuzzing::statistics(input);
+    tallyvm::fuzzing::snapshot(input);
 }
 
 tallyvm_fuzz::target!(exercise);

@@ -19,6 +19,8 @@ pub enum Image {
     BzImage,
     /// Debian's own kernel for virtual machines, a bzImage.
     Debian,
+    /// The same with its modules, as a tar archive to unpack at the root.
+    DebianInstalled,
     /// The lab's kernel with our series, an ELF file. As a guest it tells its host of unknown NMIs.
     Patched,
 }
@@ -37,6 +39,7 @@ impl Image {
         match self {
             Self::BzImage => Ok(lab.kernel(Variant::Stock)?.bzimage()),
             Self::Debian => lab.debian_kernel(),
+            Self::DebianInstalled => lab.debian_kernel_installed(),
             Self::Patched => Ok(lab.kernel(Variant::Patched)?.vmlinux()),
         }
     }

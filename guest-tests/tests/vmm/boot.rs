@@ -138,6 +138,21 @@ fn debians_kernel_boots() {
         let console = sh(&format!("echo '{keys}' | {run} --initrd initrd")).output();
         assert!(console.contains("debian-kernel@"), "{console}");
         // Its vsock is a module.
-        sh(&format!("{run} -- true")).says(125, &["CONFIG_VIRTIO_VSOCKETS built in"]);
+        sh(&format!("{run} -- true")).says(125, &["CONFIG_VIRTIO_VSOCKETS, built in"]);
+    });
+}
+
+#[test]
+fn without_a_kernel_named_the_distributions_runs_a_program_with_its_modules() {
+    on_host(amd().image(Image::DebianInstalled).lab_only(), || {
+        let run = "unset TALLYVM_KERNEL; truncate -s 1M disk; tallyvm run --disk disk --net tap0 -- \
+            sh -c 'cat /proc/version /proc/modules; ls /dev/vda /sys/class/net/eth0'";
+        sh(run).says(125, &["no kernel to boot", "--kernel"]);
+        let archive = Image::DebianInstalled.path();
+        sh(&format!("tar -xf {} -C /", archive.display())).succeeds();
+        let output = sh(run).output();
+        for words in ["debian-kernel@", "vmw_vsock_virtio_transport "] {
+            assert!(output.contains(words), "{output}");
+        }
     });
 }

@@ -4,16 +4,17 @@ use std::io::{self, BufRead, BufReader, PipeReader, PipeWriter, Write};
 use std::os::fd::AsFd;
 use std::thread;
 
-use tallyvm::Vm;
+use tallyvm::{Command, Vm};
 
 pub struct Shell(PipeWriter, BufReader<PipeReader>);
 
 impl Shell {
-    /// Runs the machine's program for as long as `talk` does.
+    /// Runs the machine's `sh` for as long as `talk` does.
     pub fn talk(vm: &Vm, talk: impl FnOnce(&mut Self)) {
         let ((input, keyboard), (screen, output)) = (io::pipe().unwrap(), io::pipe().unwrap());
+        let sh = Command::new("sh").merge_stderr(true);
         thread::scope(|scope| {
-            let running = scope.spawn(|| vm.run_program(Some(input.as_fd()), output, io::sink()));
+            let running = scope.spawn(|| vm.stream(&sh, Some(input.as_fd()), output, io::sink()));
             let mut shell = Self(keyboard, BufReader::new(screen));
             talk(&mut shell);
             writeln!(shell.0, "exit 3").unwrap();

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 use std::{env, fs, thread};
 
-use tallyvm::{Config, Drive, Interface, Ipv4Settings, Program, RateLimit, TokenBucket, Vm};
+use tallyvm::{Config, Drive, Interface, Ipv4Settings, RateLimit, TokenBucket, Vm};
 use tallyvm_guest_tests::{Host, NO_THROTTLING, on_host, sh};
 
 use crate::amd;
@@ -149,7 +149,7 @@ fn a_running_guests_disk_and_network_are_changed() {
         (interface.ipv4, interface.mtu) = (Some(ipv4), Some(1400));
         interface.mac = Some([6, 0, 0, 0, 0, 2].into());
         let config = Config::builder(env::var_os("TALLYVM_KERNEL").unwrap())
-            .program(Program::new("sh").merge_stderr(true))
+            .program("sh")
             .drive(Drive::new("data", "disk"))
             .interface(interface);
         let config = config.build().unwrap();

@@ -2,11 +2,11 @@
 
 use std::sync::mpsc;
 use std::time::Duration;
-use std::{env, io};
 
-use tallyvm::{Config, DEFAULT_BOOT_ARGS, Exit, Program, Vm};
+use tallyvm::{Config, DEFAULT_BOOT_ARGS, Exit, Vm};
 use tallyvm_guest_tests::{Image, on_host};
 
+use crate::library::{ask, shell_guest, start};
 use crate::shell::make_initrd_with;
 use crate::{amd, intel};
 
@@ -14,20 +14,17 @@ use crate::{amd, intel};
 fn a_kernel_without_acpi_finds_its_threads_and_devices() {
     on_host(intel(), || {
         let script = "cd /sys/devices/system/cpu; cat cpu?/topology/thread_siblings_list; dmesg";
-        let config = Config::builder(env::var_os("TALLYVM_KERNEL").unwrap())
+        let config = shell_guest()
             .boot_args("console=ttyS0 quiet reboot=k panic=1 acpi=off -- for-init")
             .cpus(4)
-            .smt(true)
-            .program(Program::new("sh").args(["-c", script]));
+            .smt(true);
         let refusal = config.clone().cpus(3).build().unwrap_err().to_string();
         assert!(refusal.contains("even number"), "{refusal}");
 
-        let vm = Vm::builder(&config.build().unwrap()).start().unwrap();
+        let vm = start(config);
         let refusal = vm.send_ctrl_alt_del().unwrap_err().to_string();
         assert!(refusal.contains("no keyboard"), "{refusal}");
-        let mut output = Vec::new();
-        vm.run_program(None, &mut output, io::sink()).unwrap();
-        let output = String::from_utf8(output).unwrap();
+        let output = ask(&vm, script);
         assert!(output.starts_with("0-1\n0-1\n2-3\n2-3\n"), "{output}");
         assert!(output.contains("MPTABLE: OEM ID: TALLY"), "{output}");
         assert!(!output.contains("WARNING"), "{output}");

@@ -4,13 +4,37 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 use std::{env, fs, io, thread};
 
-use tallyvm::{Config, ConfigBuilder, Exit, Program, Vm};
+use tallyvm::{Command, Config, ConfigBuilder, Error, Exit, Snapshot, Vm};
 use tallyvm_guest_tests::{Host, on_host};
 
 use crate::intel;
 
-fn config(program: Program) -> ConfigBuilder {
-    Config::builder(env::var_os("TALLYVM_KERNEL").unwrap()).program(program)
+/// A small guest with BusyBox's `sh`, in which its other tools are commands too.
+pub fn shell_guest() -> ConfigBuilder {
+    let config = Config::builder(env::var_os("TALLYVM_KERNEL").unwrap());
+    config.memory_mib(96).program("sh")
+}
+
+pub fn start(config: ConfigBuilder) -> Vm {
+    Vm::builder(&config.build().unwrap()).start().unwrap()
+}
+
+pub fn script(text: &str) -> Command {
+    Command::new("sh").args(["-c", text])
+}
+
+/// What a script that succeeds prints.
+#[track_caller]
+pub fn ask(vm: &Vm, text: &str) -> String {
+    let output = vm.run(&script(text)).unwrap();
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success(), "{text}: {stderr}");
+    String::from_utf8(output.stdout).unwrap().trim().into()
+}
+
+pub fn snapshot_of(vm: &Vm) -> Snapshot {
+    vm.snapshot("state", "memory").unwrap();
+    Snapshot::open("state", "memory").unwrap()
 }
 
 pub fn status_field(thread: impl std::fmt::Display, name: &str) -> String {
@@ -22,84 +46,161 @@ pub fn status_field(thread: impl std::fmt::Display, name: &str) -> String {
 /// Descriptors, mappings that a VM makes, and what becomes of each signal.
 fn holdings() -> (usize, usize, [String; 3]) {
     let maps = fs::read_to_string("/proc/self/smaps").unwrap();
-    let is_a_vms = |line: &&str| line.contains("kvm") || line.ends_with(" 262144 kB");
+    let is_a_vms = |line: &&str| line.contains("kvm") || line.ends_with(" 98304 kB");
     // The C library takes a signal of its own with the first thread, which has long been made.
     let signals = ["SigCgt:", "SigIgn:", "SigBlk:"].map(|name| status_field("thread-self", name));
     let descriptors = fs::read_dir("/proc/self/fd").unwrap().count();
     (descriptors, maps.lines().filter(is_a_vms).count(), signals)
 }
 
+fn assert_leaves_nothing(work: impl FnOnce()) {
+    let (before, threads) = (holdings(), status_field("self", "Threads:"));
+    work();
+    assert_eq!(holdings(), before);
+    // A thread is still counted for a moment after it has been joined.
+    while status_field("self", "Threads:") != threads {
+        thread::yield_now();
+    }
+}
+
+fn heap_in_use() -> usize {
+    // SAFETY: the call only reads the allocator's statistics.
+    let heap = unsafe { libc::mallinfo2() };
+    heap.uordblks + heap.hblkhd
+}
+
 #[test]
-fn vms_share_a_process_and_leave_nothing_behind() {
-    on_host(intel(), || {
-        // An input that stays open and silent must not keep a thread waiting.
-        let (silent, _writer) = io::pipe().unwrap();
-        let (before, threads) = (holdings(), status_field("self", "Threads:"));
+fn vms_that_run_stop_hang_or_fail_to_start_leave_nothing_behind() {
+    // An input that stays open and silent must not keep a thread waiting.
+    let work = |silent: &io::PipeReader| {
+        let config = shell_guest().cpus(3).build().unwrap();
+        let builder = || Vm::builder(&config).console_input(silent.try_clone().unwrap());
+        drop(builder().start().unwrap());
 
-        let counting = config(Program::new("nproc")).cpus(3).build().unwrap();
-        let vms = [(); 2].map(|()| Vm::builder(&counting).start().unwrap());
-        assert_ne!(holdings().1, before.1);
-        for vm in vms {
-            let mut output = Vec::new();
-            let finished = vm.run_program(Some(silent.as_fd()), &mut output, io::sink());
-            assert!(finished.unwrap().status.success());
-            assert_eq!(output, b"3\n");
-            assert!(vm.vcpus()[2].statistics().read().unwrap().exits > 0);
-            assert!(vm.run_program(None, io::sink(), io::sink()).is_err());
-        }
-
-        let endless = config(Program::new("sleep").args(["1000"]))
-            .build()
-            .unwrap();
-        let start = || Vm::builder(&endless).console_input(silent.try_clone().unwrap());
-        drop(start().start().unwrap());
-
-        let vm = start().start().unwrap();
-        assert_eq!(vm.wait_timeout(Duration::from_millis(10)).unwrap(), None);
-        let stopped = thread::scope(|scope| {
-            let running = scope.spawn(|| vm.run_program(None, io::sink(), io::sink()));
-            vm.stop();
-            running.join().unwrap()
-        });
-        assert!(stopped.unwrap_err().to_string().contains("was stopped"));
-        assert_eq!(vm.wait().unwrap(), Exit::Stopped);
+        let (vm, mut output) = (builder().start().unwrap(), Vec::new());
+        let ran = vm.stream(
+            &script("nproc"),
+            Some(silent.as_fd()),
+            &mut output,
+            io::sink(),
+        );
+        assert!(ran.unwrap().status.success() && output == b"3\n");
+        assert!(vm.vcpus()[2].statistics().read().unwrap().exits > 0);
+        assert_eq!(vm.wait_timeout(Duration::from_millis(1)).unwrap(), None);
+        let sleeping = vm.spawn(&script("sleep 1000")).unwrap();
         drop(vm);
-
-        // This kernel spins for ever after its panic.
-        let hanging = config(Program::new("true")).cmdline("rdinit=/absent panic=0");
-        let hanging = hanging.build().unwrap();
-        let vm = Vm::builder(&hanging).boot_timeout(Duration::from_secs(2));
-        let error = vm
-            .start()
-            .unwrap()
-            .run_program(None, io::sink(), io::sink());
+        let stopped = sleeping.wait().unwrap_err();
         assert!(
-            error
-                .unwrap_err()
-                .to_string()
-                .contains("used up its 2s before its agent answered")
+            matches!(
+                stopped,
+                Error::Ended {
+                    exit: Exit::Stopped,
+                    ..
+                }
+            ),
+            "{stopped}"
         );
 
-        let unplaceable = config(Program::new("true"))
-            .cpus(2)
-            .pin([999, 0])
+        // This kernel spins for ever after its panic.
+        let hanging = shell_guest()
+            .cmdline("rdinit=/absent panic=0")
             .build()
             .unwrap();
-        Vm::builder(&unplaceable).start().unwrap_err();
+        let vm = Vm::builder(&hanging).agent_timeout(Duration::from_millis(100));
+        let error = vm.start().unwrap().wait_ready().unwrap_err().to_string();
+        assert!(
+            error.contains("used up its 100ms before its agent answered"),
+            "{error}"
+        );
 
-        assert_eq!(holdings(), before);
-        // A thread is still counted for a moment after it has been joined.
-        while status_field("self", "Threads:") != threads {
-            thread::yield_now();
-        }
+        let unplaceable = shell_guest().cpus(2).pin([999, 0]).build().unwrap();
+        Vm::builder(&unplaceable).start().unwrap_err();
+    };
+    on_host(intel(), || {
+        let (silent, _writer) = io::pipe().unwrap();
+        assert_leaves_nothing(|| work(&silent));
     });
+}
+
+#[test]
+fn two_hundred_rounds_and_sixteen_vms_at_once_leave_nothing_behind() {
+    let work = || {
+        let original = start(shell_guest());
+        ask(&original, "true");
+        let snapshot = snapshot_of(&original);
+        let clone = || Vm::restore(&snapshot).start().unwrap();
+        let rounds = |count| {
+            (0..count).for_each(|round| {
+                assert_eq!(ask(&clone(), &format!("echo {round}")), round.to_string())
+            });
+            heap_in_use()
+        };
+        let (early, late) = (rounds(20), rounds(180));
+        // The smallest leak would be 32 bytes a round.
+        assert!(late < early + 180 * 32, "{early} {late}");
+
+        let vms = [(); 16].map(|()| clone());
+        thread::scope(|scope| {
+            for (index, vm) in vms.iter().enumerate() {
+                scope.spawn(move || behave(index, vm));
+            }
+        });
+        assert_eq!(ask(&original, "ls /mine 2> /dev/null || echo none"), "none");
+    };
+    on_host(intel(), || assert_leaves_nothing(work));
+}
+
+/// The first four guests go wrong, each in its own way.
+fn behave(index: usize, vm: &Vm) {
+    let fail = |command: Command| vm.run(&command).unwrap_err();
+    let briefly = |text| script(text).timeout(Duration::from_millis(100));
+    match index {
+        0 => {
+            let crashed = fail(script("echo c > /proc/sysrq-trigger"));
+            assert!(
+                matches!(
+                    crashed,
+                    Error::Ended {
+                        exit: Exit::Panic,
+                        ..
+                    }
+                ),
+                "{crashed}"
+            );
+        }
+        1 => {
+            vm.launch(&script(
+                "echo 0 > /proc/sys/kernel/panic; echo c > /proc/sysrq-trigger",
+            ))
+            .ok();
+            assert!(matches!(fail(briefly("sleep 1000")), Error::TimedOut(_)));
+            vm.stop();
+        }
+        2 => {
+            assert!(matches!(
+                fail(briefly("while :; do :; done")),
+                Error::TimedOut(_)
+            ));
+            assert_eq!(ask(vm, "echo alive"), "alive");
+        }
+        3 => {
+            let flooded = fail(script("cat /dev/zero").max_output(100_000));
+            assert!(
+                matches!(flooded, Error::TooMuchOutput(100_000)),
+                "{flooded}"
+            );
+        }
+        _ => assert_eq!(
+            ask(vm, &format!("echo {index} >> /mine; cat /mine")),
+            index.to_string()
+        ),
+    }
 }
 
 #[test]
 fn vcpu_threads_are_named_and_pinned() {
     on_host(Host::emulated().cpus(2), || {
-        let config = config(Program::new("true")).cpus(3).pin([1, 0]);
-        let vm = Vm::builder(&config.build().unwrap()).start().unwrap();
+        let vm = start(shell_guest().cpus(3).pin([1, 0]));
         let threads = vm.vcpus().iter().map(|vcpu| {
             ["Name:", "Cpus_allowed_list:"].map(|name| status_field(vcpu.thread_id(), name))
         });

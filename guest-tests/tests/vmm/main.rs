@@ -1,6 +1,7 @@
 //! The VMM, end to end. What needs no PMU and one vCPU runs on the AMD host, which is the quickest.
 
 mod boot;
+mod commands;
 mod conversation;
 mod disks_and_networks;
 mod filter;
@@ -9,12 +10,14 @@ mod guest_images;
 mod host_side;
 mod hosts;
 mod library;
+mod measuring;
 mod nmi;
 mod program;
 mod puppet;
 mod sandbox;
 mod shell;
 mod small_devices;
+mod snapshots;
 mod switching;
 mod terminal;
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 use tallyvm::pmu::{Counts, Mode, Policy, Request, nmi};
-use tallyvm::{Config, Finished, Program, Result, Vm};
+use tallyvm::{Command, Config, Output, Result, Vm};
 use tallyvm_guest_tests::pmu::cost::{BRANCHES, PERIOD};
 use tallyvm_guest_tests::{NO_THROTTLING, Ran, sh};
 
@@ -22,7 +22,7 @@ pub struct Puppet {
     pub boot_log: String,
     orders: PipeWriter,
     answers: Lines<BufReader<PipeReader>>,
-    session: JoinHandle<Result<Finished>>,
+    session: JoinHandle<Result<Output>>,
 }
 
 pub fn stock_kernel() -> PathBuf {
@@ -49,11 +49,12 @@ impl Puppet {
             .cpus(host_cpus.len().try_into().unwrap())
             .pin(host_cpus.iter().copied())
             .pmu(pmu)
-            .program(Program::new("pmu-puppet"));
+            .program("pmu-puppet");
         let vm = Arc::new(Vm::builder(&config.build().unwrap()).start().unwrap());
         let ((input, orders), (answers, output)) = (io::pipe().unwrap(), io::pipe().unwrap());
         let shared = Arc::clone(&vm);
-        let session = move || shared.run_program(Some(input.as_fd()), output, io::stderr());
+        let command = Command::new("pmu-puppet");
+        let session = move || shared.stream(&command, Some(input.as_fd()), output, io::stderr());
         let mut puppet = Self {
             vm,
             boot_log: String::new(),

@@ -6,7 +6,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::Duration;
 use std::{env, thread};
 
-use tallyvm::{Balloon, BalloonStatistics, Config, Entropy, Program, TokenBucket, Vm, Vsock};
+use tallyvm::{Balloon, BalloonStatistics, Config, Entropy, TokenBucket, Vm, Vsock};
 use tallyvm_guest_tests::on_host;
 
 use crate::amd;
@@ -25,9 +25,10 @@ fn linux_uses_vsock_entropy_and_the_balloon() {
         balloon.statistics_interval = Some(Duration::from_millis(100));
         balloon.free_page_reporting = true;
         let [busybox, peer] = ["busybox", "vsock-peer"].map(|name| which::which(name).unwrap());
-        let program = Program::new("sh").file(busybox).file(peer);
         let config = Config::builder(env::var_os("TALLYVM_KERNEL").unwrap())
-            .program(program.merge_stderr(true))
+            .program("sh")
+            .file(busybox)
+            .file(peer)
             .memory_mib(128)
             .vsock(vsock)
             .entropy(entropy)

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use super::invalid;
 use crate::error::Result;
 
@@ -9,7 +11,7 @@ use crate::error::Result;
 const LONGEST_INTERVAL: Duration = Duration::from_secs(u16::MAX as u64);
 
 /// A device through which the guest gives memory back to the host, if it is willing.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct Balloon {
     /// How much of its memory the guest is asked to give up.

@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use serde::{Deserialize, Serialize};
+
 use super::{RateLimit, invalid};
 use crate::devices::virtio::Disk;
 use crate::error::Result;
@@ -15,7 +17,7 @@ use crate::error::Result;
 /// let config = Config::builder("vmlinux").drive(drive).build()?;
 /// # Ok::<(), tallyvm::Error>(())
 /// ```
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct Drive {
     /// Its name in calls to the [`Vm`](crate::Vm). The first 20 bytes are its serial number.
@@ -35,7 +37,7 @@ pub struct Drive {
 }
 
 /// What the guest is told of the host's page cache, which its writes go to.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[non_exhaustive]
 pub enum Cache {
     /// That it has to be flushed. A flush completes after the host's `fdatasync` has.

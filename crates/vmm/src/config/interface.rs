@@ -4,6 +4,8 @@ use std::fmt;
 use std::net::Ipv4Addr;
 use std::str::FromStr;
 
+use serde::{Deserialize, Serialize};
+
 use super::{RateLimit, invalid};
 use crate::devices::virtio::Tap;
 use crate::error::{Error, Result};
@@ -12,7 +14,7 @@ use crate::error::{Error, Result};
 const MIN_MTU: u16 = 68;
 
 /// A tap of the host's, which the guest sees as a virtio network card.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct Interface {
     /// Its name in calls to the [`Vm`](crate::Vm).
@@ -23,7 +25,7 @@ pub struct Interface {
     pub mac: Option<MacAddress>,
     /// The MTU that the guest is told to use, from 68 up. The tap's own is left alone.
     pub mtu: Option<u16>,
-    /// What the guest is set up with before its [`Program`](crate::Program) runs, which it needs.
+    /// What the guest is set up with by the agent, and so only with a [program](crate::ConfigBuilder::program).
     pub ipv4: Option<Ipv4Settings>,
     /// For frames to the guest.
     pub receive_limit: RateLimit,
@@ -32,7 +34,7 @@ pub struct Interface {
 }
 
 /// A guest's place in an IPv4 network.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct Ipv4Settings {
     /// Its own address.
@@ -44,7 +46,7 @@ pub struct Ipv4Settings {
 }
 
 /// An Ethernet address, written as in `06:00:ac:10:00:02`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, Serialize)]
 pub struct MacAddress([u8; 6]);
 
 impl Interface {

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 /// Limits on a device's throughput. Work over a limit waits; none is dropped. By default there
 /// are none.
 ///
@@ -10,7 +12,7 @@ use std::time::Duration;
 /// let mut limit = RateLimit::default();
 /// limit.bytes = Some(TokenBucket::new(10 << 20, Duration::from_secs(1)));
 /// ```
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct RateLimit {
     /// A token is a byte.
@@ -20,7 +22,7 @@ pub struct RateLimit {
 }
 
 /// A bucket that starts full and refills steadily. With a zero size or time it limits nothing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct TokenBucket {
     /// The tokens that it holds. A larger request waits for a full bucket, and leaves a debt.
@@ -29,6 +31,14 @@ pub struct TokenBucket {
     pub refill_time: Duration,
     /// Extra tokens, which are spent first and never come back.
     pub one_time_burst: u64,
+}
+
+impl RateLimit {
+    /// Takes each bucket that `change` has.
+    pub(crate) fn update(&mut self, change: Self) {
+        self.bytes = change.bytes.or(self.bytes);
+        self.operations = change.operations.or(self.operations);
+    }
 }
 
 impl TokenBucket {

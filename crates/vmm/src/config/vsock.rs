@@ -4,6 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use rustix::net::SocketAddrUnix;
+use serde::{Deserialize, Serialize};
 
 use super::invalid;
 use crate::devices::virtio::VsockDevice;
@@ -15,7 +16,7 @@ use crate::error::{Context, Result};
 /// To call the guest's port 52, connect to `uds_path`, send `CONNECT 52\n`, and read a line that
 /// starts with `OK`. To take the guest's calls to the host's port 52, listen at `uds_path` with
 /// `_52` added.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct Vsock {
     /// The guest's address: 3, the default, or more. Machines may have the same one.
@@ -55,7 +56,7 @@ impl Vsock {
     /// Checks the values, and that this process can listen at the path, which it leaves free.
     pub fn probe(&self) -> Result<()> {
         self.check()?;
-        VsockDevice::new(Some(self), None)?;
+        VsockDevice::new(Some(self), false)?;
         fs::remove_file(&self.uds_path).file_context("remove the socket", &self.uds_path)
     }
 }

@@ -6,7 +6,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
 use rustix::event::PollFlags;
-use vm_superio::serial::{self, NoEvents};
+use serde::{Deserialize, Serialize};
+use vm_superio::serial::{self, NoEvents, SerialState};
 use vm_superio::{Serial, Trigger};
 use vmm_sys_util::eventfd::EventFd;
 
@@ -30,18 +31,48 @@ pub struct Console {
     receptive: EventFd,
 }
 
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub struct ConsoleState(#[serde(with = "Uart")] SerialState);
+
+#[derive(Deserialize, Serialize)]
+#[serde(remote = "SerialState")]
+struct Uart {
+    baud_divisor_low: u8,
+    baud_divisor_high: u8,
+    interrupt_enable: u8,
+    interrupt_identification: u8,
+    line_control: u8,
+    line_status: u8,
+    modem_control: u8,
+    modem_status: u8,
+    scratch: u8,
+    in_buffer: Vec<u8>,
+}
+
 impl Console {
-    pub fn new(interrupt: EventFd, writer: Box<dyn Write + Send>) -> Result<Self> {
+    pub fn new(
+        interrupt: EventFd,
+        writer: Box<dyn Write + Send>,
+        state: &ConsoleState,
+    ) -> Result<Self> {
         let tail = Arc::default();
         let output = Output {
             writer,
             tail: Arc::clone(&tail),
         };
+        let uart = Serial::from_state(&state.0, Interrupt(interrupt), NoEvents, output);
         Ok(Self {
-            uart: Mutex::new(Serial::new(Interrupt(interrupt), output)),
+            uart: Mutex::new(
+                uart.map_err(io::Error::other)
+                    .context("set the serial port up")?,
+            ),
             tail,
             receptive: super::event()?,
         })
+    }
+
+    pub fn save(&self) -> ConsoleState {
+        ConsoleState(lock(&self.uart).state())
     }
 
     pub fn read(&self, register: u8) -> u8 {

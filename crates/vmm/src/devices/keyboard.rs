@@ -4,6 +4,7 @@
 
 use std::collections::VecDeque;
 
+use serde::{Deserialize, Serialize};
 use vmm_sys_util::eventfd::EventFd;
 
 /// Linux takes a controller that has more to say for a missing one.
@@ -54,6 +55,13 @@ pub struct Keyboard {
     output: VecDeque<u8>,
 }
 
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct KeyboardState {
+    control: u8,
+    pending: Option<u8>,
+    output: VecDeque<u8>,
+}
+
 impl Keyboard {
     pub fn new(interrupt: EventFd) -> Self {
         Self {
@@ -62,6 +70,20 @@ impl Keyboard {
             pending: None,
             output: VecDeque::new(),
         }
+    }
+
+    pub fn save(&self) -> KeyboardState {
+        KeyboardState {
+            control: self.control,
+            pending: self.pending,
+            output: self.output.clone(),
+        }
+    }
+
+    pub fn restore(&mut self, state: &KeyboardState) {
+        (self.control, self.pending) = (state.control, state.pending);
+        self.output = state.output.iter().copied().take(CAPACITY).collect();
+        self.announce();
     }
 
     /// Does nothing while the guest has yet to read most of the last press.

@@ -4,14 +4,17 @@ use std::io::Write;
 use std::sync::{Arc, Mutex};
 
 use kvm_ioctls::VmFd;
-use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
+use serde::{Deserialize, Serialize};
+use vm_memory::{Bytes, GuestAddress};
 
-use super::keyboard::Keyboard;
+use super::console::ConsoleState;
+use super::keyboard::{Keyboard, KeyboardState};
 use super::{Console, interrupt};
-use crate::Config;
+use crate::Machine;
 use crate::error::{Error, Result};
 use crate::lifecycle::{Exit, lock};
 use crate::x86::layout;
+use crate::x86::memory::GuestMemoryMmap;
 
 const SLEEP_ENABLE: u8 = 1 << 5;
 const POWER_OFF_COMMAND: u8 = layout::SLEEP_TYPE_OFF << 2 | SLEEP_ENABLE;
@@ -35,22 +38,45 @@ pub struct Legacy {
     memory: GuestMemoryMmap,
 }
 
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub struct LegacyState {
+    console: ConsoleState,
+    keyboard: Option<KeyboardState>,
+}
+
 impl Legacy {
     pub fn new(
         vm: &VmFd,
         memory: &GuestMemoryMmap,
-        config: &Config,
+        machine: &Machine,
+        state: &LegacyState,
         console_output: Box<dyn Write + Send>,
         on_boot_signal: BootSignal,
     ) -> Result<Self> {
-        let console = Console::new(interrupt(vm, layout::SERIAL_IRQ)?, console_output)?;
-        let keyboard_interrupt = (config.has_keyboard).then(|| interrupt(vm, layout::KEYBOARD_IRQ));
+        let console = Console::new(
+            interrupt(vm, layout::SERIAL_IRQ)?,
+            console_output,
+            &state.console,
+        )?;
+        let keyboard_interrupt =
+            (machine.has_keyboard).then(|| interrupt(vm, layout::KEYBOARD_IRQ));
+        let mut keyboard = keyboard_interrupt.transpose()?.map(Keyboard::new);
+        if let (Some(keyboard), Some(state)) = (&mut keyboard, &state.keyboard) {
+            keyboard.restore(state);
+        }
         Ok(Self {
             console: Arc::new(console),
-            keyboard: (keyboard_interrupt.transpose()?).map(|irq| Mutex::new(Keyboard::new(irq))),
+            keyboard: keyboard.map(Mutex::new),
             on_boot_signal,
             memory: memory.clone(),
         })
+    }
+
+    pub fn save(&self) -> LegacyState {
+        LegacyState {
+            console: self.console.save(),
+            keyboard: self.keyboard.as_ref().map(|it| lock(it).save()),
+        }
     }
 
     pub fn send_ctrl_alt_del(&self) -> Result<()> {

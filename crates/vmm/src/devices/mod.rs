@@ -9,22 +9,22 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 
 use kvm_ioctls::VmFd;
-use vm_memory::GuestMemoryMmap;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 use vmm_sys_util::signal::block_signal;
 
 pub use console::Console;
-pub use legacy::{BootSignal, Legacy};
+pub use legacy::{BootSignal, Legacy, LegacyState};
 
 use crate::error::{Context, Result};
 use crate::lifecycle::Threads;
 use crate::sandbox::Role;
 use crate::x86::layout;
+use crate::x86::memory::GuestMemoryMmap;
 
 /// As on a PC, where there is no device reads give all ones and writes do nothing.
 pub struct Bus {
     pub legacy: Legacy,
-    virtio: Vec<Arc<virtio::Transport>>,
+    pub virtio: Vec<Arc<virtio::Transport>>,
     memory: GuestMemoryMmap,
 }
 

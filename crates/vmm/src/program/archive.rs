@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use cpio::newc::{self, Builder};
+use tallyvm_agent::protocol::SETUP;
 
 use super::AGENT_PATH;
 use crate::error::{Context, Error, Result};
@@ -21,6 +22,8 @@ const WRITE: &str = "write the guest's initramfs";
 pub struct Archive {
     /// By their absolute paths in the guest.
     files: BTreeMap<PathBuf, Input>,
+    /// The frames that the agent obeys first.
+    pub(super) setup: Vec<u8>,
 }
 
 impl Archive {
@@ -43,10 +46,11 @@ impl Archive {
     pub fn size(&self) -> u64 {
         let names = (self.directories().into_iter())
             .chain(self.files.keys().map(PathBuf::as_path))
-            .chain([AGENT_PATH, "/dev/console", "TRAILER!!!"].map(Path::new))
+            .chain([AGENT_PATH, SETUP, "/dev/console", "TRAILER!!!"].map(Path::new))
             .map(|name| name.as_os_str().len() as u64 + ENTRY_OVERHEAD);
         let contents = self.files.values().map(|file| file.size);
-        (names.chain(contents)).fold(tallyvm_agent::EXECUTABLE.len() as u64, u64::saturating_add)
+        let own = tallyvm_agent::EXECUTABLE.len() + self.setup.len();
+        (names.chain(contents)).fold(own as u64, u64::saturating_add)
     }
 
     pub fn write(&self, mut to: impl Write) -> Result<()> {
@@ -57,11 +61,15 @@ impl Archive {
         let console = entry("/dev/console".as_ref(), libc::S_IFCHR | 0o600);
         append(&mut to, console.rdev_major(5).rdev_minor(1), 0, |_| Ok(()))?;
 
-        let agent = tallyvm_agent::EXECUTABLE;
-        let header = entry(AGENT_PATH.as_ref(), libc::S_IFREG | 0o755);
-        append(&mut to, header, agent.len() as u64, |to| {
-            to.write_all(agent).context(WRITE)
-        })?;
+        for (path, mode, bytes) in [
+            (AGENT_PATH, 0o755, tallyvm_agent::EXECUTABLE),
+            (SETUP, 0o600, &self.setup),
+        ] {
+            let header = entry(path.as_ref(), libc::S_IFREG | mode);
+            append(&mut to, header, bytes.len() as u64, |to| {
+                to.write_all(bytes).context(WRITE)
+            })?;
+        }
         for (path, file) in &self.files {
             append(&mut to, entry(path, file.mode), file.size, |to| {
                 file.copy_to(to)

@@ -80,6 +80,12 @@ impl Bundle {
         Ok(())
     }
 
+    /// Returns its path in the guest.
+    pub fn add_module(&mut self, path: &Path) -> Result<PathBuf> {
+        let guest = Path::new("/.tallyvm-modules").join(path.file_name().unwrap_or_default());
+        self.archive.add(&guest, &real_file(path)?).and(Ok(guest))
+    }
+
     pub fn is_in_working_directory(&self, name: &OsStr) -> bool {
         self.given.contains_key(name)
     }

@@ -3,7 +3,7 @@
 //! Nothing is copied onto the disk, and nothing of it is hidden. The host's files stay in view
 //! beside it, and a program of the host's keeps to its own loader and libraries.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -11,13 +11,26 @@ use tallyvm_agent::protocol::{HOST_FILES, Kind};
 
 use super::archive::MOUNT_POINTS;
 use super::bundle::{Bundle, STANDARD_PATH, search_list, standard_environment};
-use super::job::{Frame, file_frames};
+use super::frames::Frames;
+use super::setup::add_places;
 use crate::Drive;
 use crate::error::{Error, Result};
 
-/// Returns the frames that set the guest up, and the host's program. Its path is empty if only
-/// the disk can have it.
-pub fn prepare(bundle: &mut Bundle, name: &OsStr, root: &Drive) -> Result<(Vec<Frame>, PathBuf)> {
+pub fn prepare(
+    bundle: &mut Bundle,
+    programs: &[OsString],
+    root: &Drive,
+    frames: &mut Frames,
+) -> Result<()> {
+    frames.add(Kind::SwitchRoot, [if root.read_only { "ro" } else { "rw" }]);
+    for name in programs {
+        add_program(bundle, name, frames)?;
+    }
+    add_places(frames, bundle, beside_disk, standard_environment(&[]));
+    Ok(())
+}
+
+fn add_program(bundle: &mut Bundle, name: &OsStr, frames: &mut Frames) -> Result<()> {
     let candidates = match name.as_bytes() {
         [b'/', ..] => vec![name.into()],
         bytes if bytes.contains(&b'/') || bundle.is_in_working_directory(name) => vec![],
@@ -33,30 +46,25 @@ pub fn prepare(bundle: &mut Bundle, name: &OsStr, root: &Drive) -> Result<(Vec<F
         }
         result => Some(result?),
     };
-
-    let mode = if root.read_only { "ro" } else { "rw" };
-    let mut frames = vec![(Kind::SwitchRoot, vec![mode.into()])];
-    frames.extend(file_frames(bundle, beside_disk, standard_environment(&[])));
-    frames
-        .extend((candidates.into_iter()).map(|path: PathBuf| (Kind::Candidate, vec![path.into()])));
-    frames.extend(hosts.as_ref().and_then(|path| loader(bundle, path)));
-    Ok((
-        frames,
-        hosts.as_deref().map(beside_disk).unwrap_or_default(),
-    ))
+    for path in candidates {
+        frames.add::<PathBuf>(Kind::Candidate, [path]);
+    }
+    if let Some(fields) = hosts.as_ref().and_then(|path| loader(bundle, path)) {
+        frames.add(Kind::Loader, fields);
+    }
+    let path = hosts.as_deref().map(beside_disk).unwrap_or_default();
+    frames.add(Kind::Program, [name, path.as_ref()]);
+    Ok(())
 }
 
-fn loader(bundle: &Bundle, program: &Path) -> Option<Frame> {
+fn loader(bundle: &Bundle, program: &Path) -> Option<[OsString; 2]> {
     let name = bundle.directory.join(program);
     let loader = bundle
         .loaders
         .get(bundle.links.get(&name).unwrap_or(&name))?;
     let directories = bundle.library_directories.iter();
     let libraries = Vec::from_iter(directories.map(|directory| beside_disk(directory)));
-    Some((
-        Kind::Loader,
-        vec![beside_disk(loader).into(), search_list(&libraries)],
-    ))
+    Some([beside_disk(loader).into(), search_list(&libraries)])
 }
 
 /// Where a path of the initramfs is after the switch. The mounts and the working directory follow.

@@ -49,11 +49,13 @@ pub enum Role {
     Balloon,
     /// Holds a started [`Vm`](crate::Vm): waits for it, pauses, updates, stops and drops it.
     Owner,
-    /// Starts threads, which keep its filter, and calls
-    /// [`Vm::run_program`](crate::Vm::run_program).
+    /// Starts threads, which keep its filter, and calls the guest's agent, as
+    /// [`Vm::run`](crate::Vm::run) does.
     Runner,
     /// Opens, makes, renames and removes files: a program's outputs, or a drive's new path.
     Files,
+    /// Takes snapshots, and makes their files.
+    Snapshots,
     /// Accepts connections on a socket that is already listening.
     Server,
 }

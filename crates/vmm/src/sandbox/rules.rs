@@ -1,8 +1,8 @@
 //! What each role may do.
 
-use kvm_bindings::{KVMIO, kvm_msi, kvm_regs};
+use kvm_bindings::*;
 use syscalls::Sysno::{self, *};
-use vmm_sys_util::{ioctl_io_nr, ioctl_ior_nr, ioctl_iow_nr};
+use vmm_sys_util::{ioctl_io_nr, ioctl_ior_nr, ioctl_iow_nr, ioctl_iowr_nr};
 
 use super::Role;
 use Rule::{Any, Ioctl, OnSelf, With, Without};
@@ -26,6 +26,17 @@ ioctl_io_nr!(KVM_RUN, KVMIO, 0x80);
 ioctl_ior_nr!(KVM_GET_REGS, KVMIO, 0x81, kvm_regs);
 ioctl_iow_nr!(KVM_SIGNAL_MSI, KVMIO, 0xa5, kvm_msi);
 ioctl_io_nr!(KVM_KVMCLOCK_CTRL, KVMIO, 0xad);
+ioctl_iow_nr!(KVM_GET_DIRTY_LOG, KVMIO, 0x42, kvm_dirty_log);
+ioctl_iowr_nr!(KVM_GET_IRQCHIP, KVMIO, 0x62, kvm_irqchip);
+ioctl_ior_nr!(KVM_GET_CLOCK, KVMIO, 0x7c, kvm_clock_data);
+ioctl_ior_nr!(KVM_GET_SREGS, KVMIO, 0x83, kvm_sregs);
+ioctl_iowr_nr!(KVM_GET_MSRS, KVMIO, 0x88, kvm_msrs);
+ioctl_ior_nr!(KVM_GET_LAPIC, KVMIO, 0x8e, kvm_lapic_state);
+ioctl_ior_nr!(KVM_GET_MP_STATE, KVMIO, 0x98, kvm_mp_state);
+ioctl_ior_nr!(KVM_GET_VCPU_EVENTS, KVMIO, 0x9f, kvm_vcpu_events);
+ioctl_ior_nr!(KVM_GET_DEBUGREGS, KVMIO, 0xa1, kvm_debugregs);
+ioctl_ior_nr!(KVM_GET_XSAVE, KVMIO, 0xa4, kvm_xsave);
+ioctl_ior_nr!(KVM_GET_XCRS, KVMIO, 0xa6, kvm_xcrs);
 
 /// Unless a role allows them, these calls fail rather than raise `SIGSYS`.
 pub const REFUSED_QUIETLY: &[(Sysno, i32)] = &[
@@ -87,6 +98,15 @@ const VCPU: &[Rule] = &[
     Ioctl(KVM_RUN),
     Ioctl(KVM_GET_REGS),
     Ioctl(KVM_KVMCLOCK_CTRL),
+    // Its state, for a snapshot.
+    Ioctl(KVM_GET_SREGS),
+    Ioctl(KVM_GET_MSRS),
+    Ioctl(KVM_GET_LAPIC),
+    Ioctl(KVM_GET_MP_STATE),
+    Ioctl(KVM_GET_VCPU_EVENTS),
+    Ioctl(KVM_GET_DEBUGREGS),
+    Ioctl(KVM_GET_XSAVE),
+    Ioctl(KVM_GET_XCRS),
     // The guest's driver has chosen its features.
     Ioctl(|| libc::TUNSETOFFLOAD),
     // Clearing a kick.
@@ -138,11 +158,11 @@ const RUNNER: &[Rule] = &[
     Any(rseq),
     Any(set_robust_list),
     With(prctl, 0, libc::PR_SET_NAME),
-    // The agent's connection.
+    // Calls to the agent.
+    With(socketpair, 0, libc::AF_UNIX),
     Any(recvfrom),
     Any(sendto),
     Any(shutdown),
-    With(setsockopt, 2, libc::SO_RCVTIMEO),
 ];
 
 const FILES: &[Rule] = &[
@@ -158,6 +178,16 @@ const FILES: &[Rule] = &[
     Any(unlink),
     With(fcntl, 1, libc::F_GETFL),
     With(fcntl, 1, libc::F_SETFL),
+];
+
+const SNAPSHOTS: &[Rule] = &[
+    Ioctl(KVM_GET_DIRTY_LOG),
+    Ioctl(KVM_GET_IRQCHIP),
+    Ioctl(KVM_GET_CLOCK),
+    Any(ftruncate),
+    Any(pwrite64),
+    Any(fsync),
+    Any(fdatasync),
 ];
 
 const SERVER: &[Rule] = &[
@@ -186,6 +216,7 @@ fn added_by(role: Role) -> &'static [&'static [Rule]] {
         Role::Owner => &[OWNER],
         Role::Runner => &[RUNNER],
         Role::Files => &[FILES],
+        Role::Snapshots => &[FILES, SNAPSHOTS],
         Role::Server => &[SERVER],
     }
 }

@@ -8,10 +8,10 @@ use kvm_ioctls::VmFd;
 
 use crate::devices::Bus;
 use crate::devices::virtio::{Block, Disk, Net, Tap, Transport};
-use crate::error::{Error, Result};
-use crate::lifecycle::Threads;
+use crate::error::{Context, Error, Result};
+use crate::lifecycle::{Threads, lock};
 use crate::sandbox::Role;
-use crate::{Config, DriveStatistics, InterfaceStatistics, RateLimit, Vm};
+use crate::{DriveStatistics, InterfaceStatistics, Machine, RateLimit, Vm};
 
 /// By their IDs.
 pub struct Devices {
@@ -22,24 +22,32 @@ pub struct Devices {
 impl Devices {
     /// Linux names disks and interfaces in the order of their slots.
     pub fn attach(
-        config: &Config,
+        machine: &Machine,
         vm: &VmFd,
         bus: &mut Bus,
         threads: &mut Threads,
     ) -> Result<Self> {
         let (mut drives, mut interfaces) = (BTreeMap::new(), BTreeMap::new());
-        for (index, drive) in config.drives.iter().enumerate() {
+        for (index, drive) in machine.drives.iter().enumerate() {
             let block = Block::new(drive, Disk::open(&drive.path, drive.read_only)?);
             let block =
                 bus.add_virtio(vm, &format!("block{index}"), Role::Block, block, threads)?;
             drives.insert(drive.id.clone(), block);
         }
-        for (index, interface) in config.interfaces.iter().enumerate() {
+        for (index, interface) in machine.interfaces.iter().enumerate() {
             let net = Net::new(interface, Tap::open(&interface.tap)?);
             let net = bus.add_virtio(vm, &format!("net{index}"), Role::Net, net, threads)?;
             interfaces.insert(interface.id.clone(), net);
         }
         Ok(Self { drives, interfaces })
+    }
+
+    pub fn flush_drives(&self) -> Result<()> {
+        (self
+            .drives
+            .values()
+            .try_for_each(|drive| drive.update(Block::flush)))
+        .context("flush a drive")
     }
 
     fn drive(&self, id: &str) -> Result<&Transport<Block>> {
@@ -52,10 +60,8 @@ impl Devices {
 }
 
 fn find<'a, T>(devices: &'a BTreeMap<String, Arc<T>>, kind: &str, id: &str) -> Result<&'a T> {
-    devices.get(id).map(Arc::as_ref).ok_or_else(|| {
-        let ids = Vec::from_iter(devices.keys());
-        Error::Config(format!("this VM has no {kind} {id:?}; it has {ids:?}"))
-    })
+    let absent = || Error::no_device(kind, id, &Vec::from_iter(devices.keys()));
+    devices.get(id).map(Arc::as_ref).ok_or_else(absent)
 }
 
 /// Each of these waits for what its device is doing, which for a drive may be the host's disk.
@@ -67,6 +73,7 @@ impl Vm {
         let drive = self.devices.drive(id)?;
         let disk = Disk::open(path.as_ref(), drive.inspect(Block::is_read_only))?;
         drive.update(|block| block.replace_disk(disk));
+        lock(&self.machine).drive(id)?.path = path.as_ref().into();
         Ok(())
     }
 
@@ -74,6 +81,7 @@ impl Vm {
     /// and one with a zero size or time is lifted.
     pub fn update_drive_limit(&self, id: &str, limit: RateLimit) -> Result<()> {
         (self.devices.drive(id)?).update(|block| block.update_limit(limit));
+        lock(&self.machine).drive(id)?.limit.update(limit);
         Ok(())
     }
 
@@ -85,6 +93,10 @@ impl Vm {
         transmit: RateLimit,
     ) -> Result<()> {
         (self.devices.interface(id)?).update(|net| net.update_limits(receive, transmit));
+        let mut machine = lock(&self.machine);
+        let interface = machine.interface(id)?;
+        interface.receive_limit.update(receive);
+        interface.transmit_limit.update(transmit);
         Ok(())
     }
 

@@ -1,6 +1,6 @@
 //! A running machine's vsock, entropy device and balloon, of each of which it has one at most.
 
-use std::os::unix::net::UnixStream;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,42 +11,43 @@ use crate::devices::virtio::{BalloonDevice, EntropyDevice, Transport, VsockDevic
 use crate::error::{Error, Result};
 use crate::lifecycle::Threads;
 use crate::sandbox::Role;
-use crate::x86::layout::MIB;
-use crate::{Balloon, BalloonStatistics, Config, EntropyStatistics, Vm, VsockStatistics};
+use crate::{Balloon, BalloonStatistics, EntropyStatistics, Machine, Vm, VsockStatistics};
 
 #[derive(Default)]
 pub struct SmallDevices {
-    vsock: Option<Arc<Transport<VsockDevice>>>,
+    pub vsock: Option<Arc<Transport<VsockDevice>>>,
     entropy: Option<Arc<Transport<EntropyDevice>>>,
     balloon: Option<Arc<Transport<BalloonDevice>>>,
 }
 
 impl SmallDevices {
-    /// The agent's call goes to `agent`.
     pub fn attach(
-        config: &Config,
-        agent: Option<UnixStream>,
+        machine: &Machine,
         vm: &VmFd,
         bus: &mut Bus,
         threads: &mut Threads,
     ) -> Result<Self> {
         let mut devices = Self::default();
-        if config.vsock.is_some() || agent.is_some() {
-            let reserved = agent.map(|socket| (tallyvm_agent::protocol::PORT, socket.into()));
-            let vsock = VsockDevice::new(config.vsock.as_ref(), reserved)?;
-            let role = config.vsock.as_ref().map_or(Role::Agent, |_| Role::Vsock);
+        if machine.vsock.is_some() || machine.has_agent {
+            let vsock = VsockDevice::new(machine.vsock.as_ref(), machine.has_agent)?;
+            let role = machine.vsock.as_ref().map_or(Role::Agent, |_| Role::Vsock);
             devices.vsock = Some(bus.add_virtio(vm, "vsock", role, vsock, threads)?);
         }
-        if let Some(settings) = &config.entropy {
+        if let Some(settings) = &machine.entropy {
             let (entropy, role) = (EntropyDevice::new(settings), Role::Entropy);
             devices.entropy = Some(bus.add_virtio(vm, "entropy", role, entropy, threads)?);
         }
-        if let Some(settings) = config.balloon {
-            let balloon = BalloonDevice::new(settings, config.memory / MIB);
+        if let Some(settings) = machine.balloon {
+            let balloon = BalloonDevice::new(settings, machine.memory_mib);
             devices.balloon =
                 Some(bus.add_virtio(vm, "balloon", Role::Balloon, balloon, threads)?);
         }
         Ok(devices)
+    }
+
+    pub fn call_agent(&self, socket: OwnedFd) -> Result<()> {
+        present(&self.vsock, "vsock device")?.update(|vsock| vsock.call_agent(socket));
+        Ok(())
     }
 
     fn balloon(&self) -> Result<&Transport<BalloonDevice>> {

@@ -29,10 +29,10 @@ pub fn tables(config: &Config, virtio: &[Slot]) -> Vec<u8> {
         table.to_aml_bytes(&mut bytes);
         address
     };
-    let dsdt = append(&dsdt(config.has_keyboard, virtio));
+    let dsdt = append(&dsdt(config.machine.has_keyboard, virtio));
     let mut xsdt = XSDT::new(OEM, TABLE, REVISION);
     xsdt.add_entry(append(&fadt(dsdt)));
-    xsdt.add_entry(append(&madt(config.cpus)));
+    xsdt.add_entry(append(&madt(config.machine.cpu_count())));
 
     let mut root = Vec::new();
     Rsdp::new(OEM, append(&xsdt)).to_aml_bytes(&mut root);
@@ -123,7 +123,40 @@ fn dsdt(has_keyboard: bool, virtio: &[Slot]) -> Sdt {
         );
     }
 
+    generation_id(&mut body);
+
     let mut dsdt = Sdt::new(*b"DSDT", 36, 2, OEM, TABLE, REVISION);
     dsdt.append_slice(&body);
     dsdt
+}
+
+/// Microsoft's VM generation ID, and the event device that announces a new one. Linux then reseeds.
+fn generation_id(body: &mut Vec<u8>) {
+    const CHANGED: u8 = 0x80;
+    let (path, address) = ("\\_SB_.VGEN", layout::GENERATION_ID);
+    aml::Device::new(
+        path.into(),
+        vec![
+            &aml::Name::new("_HID".into(), &"VMGENCTR"),
+            &aml::Name::new("_CID".into(), &"VM_Gen_Counter"),
+            &aml::Name::new(
+                "ADDR".into(),
+                &aml::Package::new(vec![&address, &aml::ZERO]),
+            ),
+        ],
+    )
+    .to_aml_bytes(body);
+
+    let interrupt = aml::Interrupt::new(true, true, false, false, layout::GENERATION_IRQ);
+    let path = aml::Path::new(path);
+    let notify = aml::Notify::new(&path, &CHANGED);
+    aml::Device::new(
+        "\\_SB_.GED_".into(),
+        vec![
+            &aml::Name::new("_HID".into(), &"ACPI0013"),
+            &aml::Name::new("_CRS".into(), &aml::ResourceTemplate::new(vec![&interrupt])),
+            &aml::Method::new("_EVT".into(), 1, true, vec![&notify]),
+        ],
+    )
+    .to_aml_bytes(body);
 }

@@ -3,9 +3,10 @@
 use std::io::{self, Write};
 
 use linux_loader::bootparam::{boot_e820_entry, boot_params};
-use vm_memory::{ByteValued, Bytes, GuestAddress, GuestMemoryMmap};
+use vm_memory::{ByteValued, Bytes, GuestAddress};
 
 use super::layout::{self, KERNEL_START, LOW_MEMORY_END, PAGE};
+use super::memory::GuestMemoryMmap;
 use super::{acpi, memory, mp_table, registers};
 use crate::Config;
 use crate::devices::virtio::Slot;
@@ -24,7 +25,7 @@ pub fn load(memory: &GuestMemoryMmap, config: &Config, virtio: &[Slot]) -> Resul
     params.hdr.type_of_loader = UNREGISTERED_LOADER;
     params.hdr.cmd_line_ptr = low_address(layout::CMDLINE)?;
     (params.hdr.ramdisk_image, params.hdr.ramdisk_size) = load_ramdisk(memory, config)?;
-    for (index, entry) in memory_map(config.memory).enumerate() {
+    for (index, entry) in memory_map(config.machine.memory()).enumerate() {
         params.e820_table[index] = entry;
         params.e820_entries += 1;
     }
@@ -36,8 +37,12 @@ pub fn load(memory: &GuestMemoryMmap, config: &Config, virtio: &[Slot]) -> Resul
         (layout::BOOT_PARAMS, params.as_slice().into()),
         // The memory is fresh, so a terminator follows.
         (layout::CMDLINE, config.cmdline.clone().into()),
+        (layout::GENERATION_ID, crate::random::bytes::<16>()?.into()),
         (layout::ACPI_TABLES, acpi::tables(config, virtio)),
-        (layout::MP_TABLE.into(), mp_table::table(config.cpus)),
+        (
+            layout::MP_TABLE.into(),
+            mp_table::table(config.machine.cpu_count()),
+        ),
     ];
     for (address, bytes) in contents {
         (Cursor { memory, address }.write_all(&bytes)).context("write the guest's boot data")?;
@@ -68,13 +73,13 @@ fn load_ramdisk(memory: &GuestMemoryMmap, config: &Config) -> Result<(u32, u32)>
     if size == 0 {
         return Ok((0, 0));
     }
-    let address = (config.memory.min(layout::RAMDISK_LIMIT) - size) / PAGE * PAGE;
+    let address = (config.machine.memory().min(layout::RAMDISK_LIMIT) - size) / PAGE * PAGE;
     if let Some(initrd) = &config.initrd {
         initrd.copy_to(&mut Cursor { memory, address })?;
     }
-    if let Some(job) = &config.job {
+    if let Some(archive) = &config.archive {
         let address = address + initrd_size;
-        job.archive.write(Cursor { memory, address })?;
+        archive.write(Cursor { memory, address })?;
     }
     Ok((low_address(address)?, low_address(size)?))
 }

@@ -6,9 +6,10 @@ use std::path::PathBuf;
 
 use linux_loader::bootparam::{LOADED_HIGH, XLF_KERNEL_64, setup_header};
 use linux_loader::loader::{self, KernelLoader};
-use vm_memory::{GuestAddress, GuestMemoryMmap};
+use vm_memory::GuestAddress;
 
 use super::layout::{KERNEL_START, RAMDISK_LIMIT};
+use super::memory::GuestMemoryMmap;
 use crate::elf::{self, Elf};
 use crate::error::{Error, Result};
 use crate::input::Input;

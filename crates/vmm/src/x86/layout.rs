@@ -13,6 +13,12 @@ pub const CMDLINE: u64 = 0x2_0000;
 pub const STACK_TOP: u64 = 0x8_0000;
 pub const LOW_MEMORY_END: u64 = 0xa_0000;
 
+// In the BIOS area, a page each, and clear of where Linux looks for a ROM's signature.
+/// Sixteen bytes that are new for each clone of a snapshot.
+pub const GENERATION_ID: u64 = 0xd_0010;
+/// What ties a memory file to the last full snapshot, and to the last of any kind.
+pub const SNAPSHOT_STAMPS: [u64; 2] = [0xd_1010, 0xd_2010];
+
 /// In the BIOS area, where a kernel that ignores the boot parameters' pointer searches.
 pub const ACPI_TABLES: u64 = 0xe_0000;
 /// The first address of the BIOS area that a kernel searches for it.
@@ -46,6 +52,7 @@ pub const SLEEP_TYPE_OFF: u8 = 5;
 
 pub const IO_APIC_PINS: u8 = 24;
 pub const KEYBOARD_IRQ: u32 = 1;
+pub const GENERATION_IRQ: u32 = 3;
 pub const SERIAL_IRQ: u32 = 4;
 pub const FIRST_VIRTIO_IRQ: u32 = 5;
 /// Each has its own of the I/O APIC's interrupts.

@@ -10,40 +10,51 @@ pub mod memory;
 mod mp_table;
 mod nmi;
 mod registers;
+mod state;
 
+use kvm_bindings::CpuId;
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 
 pub use boot::load;
 pub use nmi::inject_nmi;
+pub use state::{ChipState, Processor, VcpuState};
 
 use crate::error::{Context, Result};
-use crate::{Config, pmu};
+use crate::{Machine, pmu};
 
-/// Creates the interrupt controllers and the vCPUs, with the first at the kernel's entry point.
-pub fn create_vcpus(
-    kvm: &Kvm,
-    vm: &VmFd,
-    plan: &pmu::Plan,
-    config: &Config,
-) -> Result<Vec<VcpuFd>> {
+pub fn create_chips(vm: &VmFd) -> Result<()> {
     vm.set_tss_address(layout::KVM_TSS)
         .context("place KVM's task state segment")?;
     vm.create_irq_chip()
-        .context("create the interrupt controllers")?;
+        .context("create the interrupt controllers")
+}
+
+/// The CPUID that this host gives a guest, before its topology is filled in.
+pub fn features(kvm: &Kvm, plan: &pmu::Plan) -> Result<CpuId> {
     let mut features = cpuid::features(kvm)?;
     plan.configure_cpuid(&mut features);
-    let topology = cpuid::Topology::new(config.cpus, config.has_smt);
+    Ok(features)
+}
 
+pub fn create_vcpus(
+    vm: &VmFd,
+    plan: &pmu::Plan,
+    features: &CpuId,
+    machine: &Machine,
+) -> Result<Vec<VcpuFd>> {
+    let topology = cpuid::Topology::new(machine.cpu_count(), machine.has_smt);
     let create = |index: u8| {
         let vcpu = plan.create_vcpu(vm, index.into())?;
-        vcpu.set_cpuid2(&cpuid::with_topology(&features, index, topology)?)
+        vcpu.set_cpuid2(&cpuid::with_topology(features, index, topology)?)
             .context("set a vCPU's CPUID")?;
-        registers::set_firmware_msrs(&vcpu)?;
         plan.configure_vcpu(&vcpu)?;
-        if index == 0 {
-            registers::enter_long_mode(&vcpu, config.kernel.entry)?;
-        }
         Ok(vcpu)
     };
-    (0..config.cpus).map(create).collect()
+    (0..machine.cpu_count()).map(create).collect()
+}
+
+/// Leaves the vCPUs as firmware would, with the first at the kernel's entry point.
+pub fn prepare_boot(vcpus: &[VcpuFd], entry: u64) -> Result<()> {
+    vcpus.iter().try_for_each(registers::set_firmware_msrs)?;
+    (vcpus.first()).map_or(Ok(()), |vcpu| registers::enter_long_mode(vcpu, entry))
 }

@@ -96,7 +96,7 @@ fn what_we_lack_is_refused_by_name() {
         PUT /cpu-config {} => 400 not support CPU templates
         PATCH /machine-config {"cpu_template": "T2"} => 400 not support CPU templates
         PATCH /machine-config {"huge_pages": "2M"} => 400 not support huge pages from hugetlbfs
-        PUT /snapshot/load {"snapshot_path": "file"} => 400 not support snapshots
+        PUT /snapshot/load {"snapshot_path": "file", "mem_backend": {"backend_type": "Uffd", "backend_path": "s"}} => 400 not support userfaultfd
         DELETE /drives/a => 400 PCI
         PUT /drives/a {"drive_id": "a", "is_root_device": false, "socket": "s"} => 400 vhost-user
         PUT /serial {"rate_limiter": {"size": 1, "refill_time": 1}} => 400 rate limit
@@ -109,8 +109,6 @@ fn what_we_lack_is_refused_by_name() {
         ("--metadata file", "MMDS"),
         ("--mmds-size-limit 1", "MMDS"),
         ("--seccomp-filter file", "custom seccomp filters"),
-        ("--snapshot-version", "snapshots"),
-        ("--describe-snapshot file", "snapshots"),
         ("--no-api", "--config-file"),
         ("--id a_b", "hyphens"),
     ] {

@@ -2,7 +2,7 @@
 
 mod after_boot;
 #[path = "../../../../crates/vmm/tests/firecracker/client.rs"]
-mod client;
+pub mod client;
 mod sdk;
 
 use std::time::{Duration, Instant};
@@ -11,7 +11,7 @@ use std::{fs, thread};
 const PATIENCE: Duration = Duration::from_secs(120);
 
 #[track_caller]
-fn wait_until(mut condition: impl FnMut() -> bool) {
+pub fn wait_until(mut condition: impl FnMut() -> bool) {
     let start = Instant::now();
     while !condition() {
         assert!(

@@ -19,17 +19,31 @@ use crate::devices::Devices;
 pub enum Command {
     /// Boot a guest, and run a program in it or connect to its console
     Run(Box<Run>),
+    /// Run a program in a guest, and count its events
+    Stat(Box<Stat>),
+    /// Run a program in a guest, and draw a flame graph of it
+    Record(Box<Record>),
     /// Show which PMU modes this host offers, and how to get the rest
     Doctor {
         /// Print the report as JSON
         #[arg(long)]
         json: bool,
     },
+    /// Print a shell's completion script
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+    /// Write the manual pages
+    Manual {
+        /// Where to put them, such as ~/.local/share/man/man1
+        directory: PathBuf,
+    },
 }
 
 #[derive(Args)]
 pub struct Run {
-    /// The guest's kernel: an ELF file (vmlinux) or a bzImage
+    /// The guest's kernel: an ELF file (vmlinux) or a bzImage [default: the distribution's]
     #[arg(long, value_name = "PATH", env = "TALLYVM_KERNEL")]
     pub kernel: Option<PathBuf>,
     /// An initial RAM disk
@@ -96,6 +110,64 @@ pub struct Run {
     pub program: Vec<OsString>,
 }
 
+#[derive(Args)]
+#[command(mut_arg("program", |program| program.required(true)))]
+pub struct Stat {
+    /// perf's names or raw codes, with :u or :k for one mode [default: the baseline's, or a summary]
+    #[arg(short, long, value_name = "EVENTS", value_delimiter = ',')]
+    pub event: Vec<String>,
+    /// Run the program this many times in the same guest, and show the spread
+    #[arg(short, long, value_name = "N", default_value_t = 1)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=10_000))]
+    pub repeat: u32,
+    /// Print the counts as JSON, and the program's output to standard error
+    #[arg(long)]
+    pub json: bool,
+    /// Save the counts as a baseline, unless the program or a threshold fails
+    #[arg(long, value_name = "PATH")]
+    pub save: Option<PathBuf>,
+    /// Compare with saved counts, and exit with 123 past a threshold
+    #[arg(long, value_name = "PATH")]
+    pub baseline: Option<PathBuf>,
+    /// How much an event, by default the first, may grow [default: 1%]
+    #[arg(long, value_name = "[EVENT=]PERCENT", value_delimiter = ',', value_parser = threshold)]
+    #[arg(requires = "baseline")]
+    pub threshold: Vec<Threshold>,
+    #[command(flatten, next_help_heading = "The guest")]
+    pub run: Run,
+}
+
+#[derive(Clone)]
+pub struct Threshold {
+    pub event: Option<String>,
+    pub percent: f64,
+}
+
+#[derive(Args)]
+#[command(mut_arg("program", |program| program.required(true)))]
+pub struct Record {
+    /// The event to sample, as for stat. Without a PMU, use cpu-clock
+    #[arg(short, long, default_value = "cycles")]
+    pub event: String,
+    /// Samples for each second of running
+    #[arg(short = 'F', long, value_name = "HZ", default_value_t = 4000)]
+    pub frequency: u64,
+    /// Events between two samples, in place of a frequency
+    #[arg(short = 'c', long, value_name = "N", conflicts_with = "frequency")]
+    pub period: Option<u64>,
+    /// Where to write the flame graph
+    #[arg(short, long, value_name = "PATH", default_value = "flamegraph.svg")]
+    pub output: PathBuf,
+    /// Where to write the profile, for perf report
+    #[arg(long, value_name = "PATH", default_value = "perf.data")]
+    pub perf_data: PathBuf,
+    /// Also write the stacks as folded text, for speedscope and the like
+    #[arg(long, value_name = "PATH")]
+    pub folded: Option<PathBuf>,
+    #[command(flatten, next_help_heading = "The guest")]
+    pub run: Run,
+}
+
 #[derive(Clone, Copy, ValueEnum)]
 enum When {
     /// The guest needs no changes. The bare flag means this
@@ -151,6 +223,16 @@ fn cpu_range(text: &str) -> Result<RangeInclusive<u16>, &'static str> {
     }
 }
 
+fn threshold(text: &str) -> Result<Threshold, &'static str> {
+    let (event, number) = text.split_once('=').unzip();
+    let percent = number.unwrap_or(text).trim_end_matches('%').parse();
+    let percent = percent.ok().filter(|it| (0.0..f64::INFINITY).contains(it));
+    Ok(Threshold {
+        event: event.map(Into::into),
+        percent: percent.ok_or("expected a percentage, such as 0.5% or cycles=5%")?,
+    })
+}
+
 /// A bare number is in seconds, as for `timeout`.
 fn duration(text: &str) -> Result<Duration, &'static str> {
     let seconds = || Duration::try_from_secs_f64(text.parse().ok()?).ok();
@@ -166,7 +248,7 @@ mod tests {
     fn parse(flags: &str) -> Run {
         match Command::parse_from(format!("tallyvm run {flags}").split(' ')) {
             Command::Run(run) => *run,
-            Command::Doctor { .. } => panic!("not the run command"),
+            _ => panic!("not the run command"),
         }
     }
 

@@ -1,11 +1,16 @@
 //! The `tallyvm` command.
 
 mod args;
+mod destination;
 mod devices;
 mod doctor;
 mod firecracker;
+mod launch;
+mod manual;
+mod record;
 mod run;
 mod sandbox;
+mod stat;
 mod statistics;
 mod terminal;
 
@@ -19,6 +24,8 @@ use tallyvm::Error;
 
 use args::Command;
 
+/// A count has passed its threshold.
+const REGRESSED: u8 = 123;
 // The codes of `timeout`, `env` and the shells.
 const TIMED_OUT: u8 = 124;
 const FAILED: u8 = 125;
@@ -40,10 +47,14 @@ fn main() -> ExitCode {
         }
     };
     let result = panic::catch_unwind(|| match command {
-        Command::Run(arguments) => run::run(&arguments).unwrap_or_else(|error| fail(&error)),
-        Command::Doctor { json } => doctor::report(json),
+        Command::Run(arguments) => run::run(&arguments),
+        Command::Stat(arguments) => stat::run(&arguments),
+        Command::Record(arguments) => record::run(&arguments),
+        Command::Doctor { json } => Ok(doctor::report(json)),
+        Command::Completions { shell } => manual::print_completions(shell),
+        Command::Manual { directory } => manual::write_pages(&directory),
     });
-    result.unwrap_or(FAILED).into()
+    (result.map_or(FAILED, |code| code.unwrap_or_else(|error| fail(&error)))).into()
 }
 
 fn fail(error: &Error) -> u8 {

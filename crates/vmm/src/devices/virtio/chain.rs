@@ -7,9 +7,11 @@ use std::os::fd::{AsFd, AsRawFd};
 use libc::iovec;
 use rustix::io::{Errno, retry_on_intr};
 use virtio_queue::{DescriptorChain, Queue, QueueOwnedT, QueueT};
-use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, VolatileSlice};
+use vm_memory::bitmap::{Bitmap, BitmapSlice};
+use vm_memory::{GuestMemoryBackend, VolatileSlice};
 
 use super::{DriverFault, QUEUE_SIZE};
+use crate::x86::memory::GuestMemoryMmap;
 
 /// Room for the buffers of one chain at a time, so that taking one allocates nothing.
 #[derive(Default)]
@@ -67,6 +69,9 @@ impl Chain {
             (is_writing, is_whole) = (descriptor.is_write_only(), !descriptor.has_next());
             if descriptor.len() > 0 {
                 let slice = memory.get_slice(descriptor.addr(), descriptor.len() as usize)?;
+                if is_writing {
+                    slice.bitmap().mark_dirty(0, slice.len());
+                }
                 self.0.push(Piece::new(slice));
                 readable += usize::from(!is_writing);
             }
@@ -86,7 +91,7 @@ impl Chain {
 }
 
 impl Piece {
-    pub fn new(slice: VolatileSlice<'_>) -> Self {
+    pub fn new(slice: VolatileSlice<'_, impl BitmapSlice>) -> Self {
         Self(iovec {
             iov_base: slice.ptr_guard_mut().as_ptr().cast(),
             iov_len: slice.len(),

@@ -7,10 +7,11 @@ use virtio_bindings::virtio_config::{VIRTIO_CONFIG_S_NEEDS_RESET, VIRTIO_F_VERSI
 use virtio_bindings::virtio_mmio::*;
 use virtio_bindings::virtio_ring::{VRING_DESC_F_NEXT, VRING_DESC_F_WRITE};
 use virtio_queue::desc::split::Descriptor;
-use vm_memory::{ByteValued, Bytes, GuestAddress, GuestMemoryMmap};
+use vm_memory::{ByteValued, Bytes, GuestAddress};
 
 use super::{Device, Next, QUEUE_SIZE, Slot, Transport};
 use crate::devices::event;
+use crate::x86::memory::GuestMemoryMmap;
 
 pub const MEMORY: u64 = 1 << 20;
 /// From here on the memory is free for buffers.
@@ -41,7 +42,7 @@ pub fn ring(queue: usize) -> u64 {
 impl<D: Device> Driver<D> {
     /// Accepts `features`, and sets up every queue.
     pub fn start(device: D, features: u64) -> Self {
-        let memory = crate::x86::memory::allocate(MEMORY).unwrap();
+        let memory = crate::x86::memory::allocate(MEMORY, false).unwrap();
         let queues = vec![Progress::default(); device.queue_count()];
         let transport = Transport::new(Slot::FIRST, device, memory.clone(), event().unwrap());
         let mut driver = Self {

@@ -39,6 +39,11 @@ impl Interrupt {
         self.unacknowledged.fetch_or(new, Ordering::SeqCst) | new
     }
 
+    /// The reasons that the driver has yet to read.
+    pub fn unread(&self) -> u32 {
+        self.unread.load(Ordering::SeqCst)
+    }
+
     pub fn reset(&self) {
         self.unread.store(0, Ordering::SeqCst);
         self.unacknowledged.store(0, Ordering::SeqCst);

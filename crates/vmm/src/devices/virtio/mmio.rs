@@ -4,6 +4,8 @@
 //! wakes through an ioeventfd and which answers through an irqfd. That thread holds the device
 //! while it waits for the host's disk, so what a running driver reads is kept outside it.
 
+mod saved;
+
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -16,8 +18,9 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 use virtio_bindings::virtio_mmio::*;
 use virtio_queue::QueueT;
-use vm_memory::GuestMemoryMmap;
 use vmm_sys_util::eventfd::EventFd;
+
+pub use saved::TransportState;
 
 use super::interrupt::Interrupt;
 use super::registers::{Change, Registers};
@@ -25,6 +28,7 @@ use super::{Device, DriverFault, Next, Slot, used};
 use crate::devices::{borrow, event};
 use crate::error::{Context, Result};
 use crate::lifecycle::{Lifecycle, lock};
+use crate::x86::memory::GuestMemoryMmap;
 
 /// What woke the thread.
 const HOST_SIDE: u64 = 1;

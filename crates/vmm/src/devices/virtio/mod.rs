@@ -18,16 +18,16 @@ use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
 use virtio_queue::Queue;
-use vm_memory::GuestMemoryMmap;
 
 pub use balloon::{BalloonDevice, BalloonStatistics};
 pub use block::{Block, Disk, DriveStatistics};
 pub use entropy::{EntropyDevice, EntropyStatistics};
-pub use mmio::Transport;
+pub use mmio::{Transport, TransportState};
 pub use net::{InterfaceStatistics, Net, Tap, Traffic};
-pub use vsock::{VsockDevice, VsockStatistics};
+pub use vsock::{VsockDevice, VsockState, VsockStatistics};
 
 use crate::x86::layout;
+use crate::x86::memory::GuestMemoryMmap;
 
 /// The most entries in a queue, and so the most descriptors in a chain.
 const QUEUE_SIZE: u16 = 256;
@@ -85,6 +85,9 @@ pub enum Next {
 }
 
 /// A device, without its transport. Only `process` may block, and only on the host's disk.
+///
+/// It returns each queue's buffers in the order in which it took them. So in a clone of a snapshot
+/// a new device can take those that were held once more, and has no state of its own to restore.
 pub trait Device: Send {
     /// The device type, by the specification's numbers.
     fn id(&self) -> u32;

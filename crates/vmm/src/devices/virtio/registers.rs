@@ -2,15 +2,16 @@
 
 use std::io;
 
+use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_config::{
     VIRTIO_CONFIG_S_DRIVER_OK, VIRTIO_CONFIG_S_FEATURES_OK, VIRTIO_CONFIG_S_NEEDS_RESET,
     VIRTIO_F_VERSION_1,
 };
 use virtio_bindings::virtio_mmio::*;
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
-use virtio_queue::{Queue, QueueT};
+use virtio_queue::{Queue, QueueState, QueueT};
 
-use super::{Device, QUEUE_SIZE, has_feature};
+use super::{Device, DriverFault, QUEUE_SIZE, has_feature};
 use crate::error::{Context, Result};
 
 const MAGIC: u32 = u32::from_le_bytes(*b"virt");
@@ -25,13 +26,28 @@ pub struct Registers {
 }
 
 /// What a reset clears.
-#[derive(Default)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 struct Written {
     status: u32,
     device_features_word: u32,
     driver_features_word: u32,
     driver_features: [u32; 2],
     queue: u32,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+pub struct RegistersState {
+    written: Written,
+    queues: Vec<SavedQueue>,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+struct SavedQueue {
+    size: u16,
+    ready: bool,
+    /// Of the descriptors, the driver's ring and the device's.
+    addresses: [u64; 3],
+    next_used: u16,
 }
 
 /// What a write asks of the device.
@@ -51,6 +67,48 @@ impl Registers {
                 .collect::<io::Result<_>>()
                 .context("create a virtqueue")?,
         })
+    }
+
+    pub fn save(&self) -> RegistersState {
+        let save = |queue: &Queue| SavedQueue {
+            size: queue.size(),
+            ready: queue.ready(),
+            addresses: [queue.desc_table(), queue.avail_ring(), queue.used_ring()],
+            next_used: queue.next_used(),
+        };
+        RegistersState {
+            written: self.written.clone(),
+            queues: self.queues.iter().map(save).collect(),
+        }
+    }
+
+    /// Returns the features that the driver has accepted, if the device is running.
+    pub fn restore(&mut self, state: &RegistersState) -> Result<Option<u64>, DriverFault> {
+        self.written = state.written.clone();
+        let (features, is_running) = (self.accepted(), self.is_running());
+        if state.queues.len() != self.queues.len() || is_running && features & !self.offered != 0 {
+            return Err(DriverFault);
+        }
+        for (queue, saved) in self.queues.iter_mut().zip(&state.queues) {
+            let [desc_table, avail_ring, used_ring] = saved.addresses;
+            *queue = Queue::try_from(QueueState {
+                max_size: QUEUE_SIZE,
+                next_avail: saved.next_used,
+                next_used: saved.next_used,
+                event_idx_enabled: is_running && has_feature(features, VIRTIO_RING_F_EVENT_IDX),
+                size: saved.size,
+                ready: saved.ready,
+                desc_table,
+                avail_ring,
+                used_ring,
+            })?;
+        }
+        Ok(is_running.then_some(features))
+    }
+
+    fn accepted(&self) -> u64 {
+        let [low, high] = self.written.driver_features.map(u64::from);
+        high << 32 | low
     }
 
     pub fn is_running(&self) -> bool {
@@ -102,8 +160,7 @@ impl Registers {
             self.written = Written::default();
             return Some(Change::Reset);
         }
-        let [low, high] = self.written.driver_features.map(u64::from);
-        let features = high << 32 | low;
+        let features = self.accepted();
         if features & !self.offered != 0 || !has_feature(features, VIRTIO_F_VERSION_1) {
             status &= !VIRTIO_CONFIG_S_FEATURES_OK;
         }

@@ -4,9 +4,10 @@ use std::sync::atomic::{Ordering, fence};
 
 use virtio_bindings::virtio_ring::VRING_AVAIL_F_NO_INTERRUPT;
 use virtio_queue::{Queue, QueueT};
-use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
+use vm_memory::{Bytes, GuestAddress};
 
 use super::DriverFault;
+use crate::x86::memory::GuestMemoryMmap;
 
 /// Both rings start with their flags and their index.
 const RING_HEADER: u64 = 4;

@@ -63,10 +63,14 @@ pub struct Flags {
     /// Print the version of Firecracker's interface, and tallyvm's
     #[arg(long)]
     pub version: bool,
+    /// Print the version of the snapshots that this release writes
+    #[arg(long)]
+    pub snapshot_version: bool,
+    /// Check a snapshot's state file, and print its version
+    #[arg(long, value_name = "PATH")]
+    pub describe_snapshot: Option<PathBuf>,
 
     // These exist to be refused by name.
-    #[arg(long, hide = true)]
-    describe_snapshot: Option<PathBuf>,
     #[arg(long, hide = true)]
     enable_pci: bool,
     #[arg(long, hide = true)]
@@ -75,8 +79,6 @@ pub struct Flags {
     mmds_size_limit: Option<String>,
     #[arg(long, hide = true)]
     seccomp_filter: Option<PathBuf>,
-    #[arg(long, hide = true)]
-    snapshot_version: bool,
 }
 
 impl Flags {
@@ -85,9 +87,6 @@ impl Flags {
             true => Err(lack).at(flag),
             false => Ok(()),
         };
-        let describes = self.describe_snapshot.is_some();
-        refuse(describes, "--describe-snapshot", Lack::Snapshots)?;
-        refuse(self.snapshot_version, "--snapshot-version", Lack::Snapshots)?;
         refuse(self.enable_pci, "--enable-pci", Lack::Pci)?;
         refuse(self.metadata.is_some(), "--metadata", Lack::Mmds)?;
         let limits_mmds = self.mmds_size_limit.is_some();

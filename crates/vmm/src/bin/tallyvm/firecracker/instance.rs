@@ -2,13 +2,13 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde_json::{json, to_value};
 use tallyvm::sandbox::Role;
-use tallyvm::{Exit, Vm};
+use tallyvm::{Exit, Vm, VmBuilder};
 use tallyvm_api::log::{API, Level, MACHINE, PROCESS};
-use tallyvm_api::model::{Drive, IoEngine};
+use tallyvm_api::model::{Drive, IoEngine, LoadSnapshot};
 use tallyvm_api::{
     At, Call, FIRECRACKER_VERSION, Fault, Lack, Query, Reply, Request, Setting, Settings,
     open_output,
@@ -17,7 +17,7 @@ use tallyvm_api::{
 use super::console::{self, Lossy};
 use super::flags::Flags;
 use super::reporter::Reporter;
-use super::{live, translate};
+use super::{live, snapshots, translate};
 use crate::terminal::RawMode;
 
 pub struct Instance<'a> {
@@ -64,13 +64,14 @@ impl<'a> Instance<'a> {
             (Call::Get(query), _) => self.get(query),
             (Call::Set(setting), None) => self.set(setting).map(|()| None),
             (Call::Start, None) => self.start().map(|()| None),
+            (Call::Load(request), None) => self.load(&request).map(|()| None),
             (Call::Update(update), Some(vm)) => {
                 live::update(vm, update, &mut self.settings, &mut self.reporter)
             }
             (Call::Set(Setting::Drive(_) | Setting::Interface(_)), Some(_)) => {
                 Err(Lack::Hotplug.into())
             }
-            (Call::Set(_) | Call::Start, Some(_)) => Err(Fault::new(
+            (Call::Set(_) | Call::Start | Call::Load(_), Some(_)) => Err(Fault::new(
                 "this is not supported after starting the microVM; send it before InstanceStart",
             )),
             (Call::Update(_), None) => Err(Fault::new(
@@ -128,24 +129,43 @@ impl<'a> Instance<'a> {
         }
         let boot_timer = self.flags.boot_timer.then(|| self.reporter.boot_timer());
         let config = translate::config(&self.settings)?;
+        self.launch(match boot_timer {
+            Some(boot_timer) => Vm::builder(&config).on_boot_signal(boot_timer),
+            None => Vm::builder(&config),
+        })
+    }
+
+    fn load(&mut self, request: &LoadSnapshot) -> Result<(), Fault> {
+        if self.settings != Settings::default() {
+            return Err(Fault::new(
+                "loading a snapshot is not allowed after configuring a machine to boot; load it \
+                 in a new process",
+            ));
+        }
+        let start = Instant::now();
+        let snapshot = snapshots::open(request)?;
+        self.launch(Vm::restore(&snapshot).paused(!request.resume_vm))?;
+        self.settings = snapshots::settings(snapshot.machine());
+        (self.reporter).note_duration(["load_snapshot", "vmm_load_snapshot"], start);
+        Ok(())
+    }
+
+    fn launch(&mut self, builder: VmBuilder<'_>) -> Result<(), Fault> {
         let (output, input) = match &self.serial_path {
             Some(path) => (open_output(path).at("serial.serial_out_path")?, None),
             None => (console::output()?, console::input()?),
         };
         let output = Lossy(output, Arc::clone(&self.reporter.console));
-        let mut builder = Vm::builder(&config).console_output(output);
+        let mut builder = builder.console_output(output);
         if let Some(input) = &input {
             builder = builder.console_input(input.try_clone()?);
-        }
-        if let Some(boot_timer) = boot_timer {
-            builder = builder.on_boot_signal(boot_timer);
         }
         if !self.flags.no_seccomp {
             builder = builder
                 .sandbox(true)
                 .confine_caller(match self.flags.no_api {
                     true => &[Role::Owner],
-                    false => &[Role::Owner, Role::Files, Role::Server],
+                    false => &[Role::Owner, Role::Files, Role::Server, Role::Snapshots],
                 });
         }
         let vm = builder.start().map_err(translate::blame)?;
@@ -162,8 +182,6 @@ impl<'a> Instance<'a> {
             vm.pmu_plan().notice(),
             (self.settings.drives.iter().any(is_async))
                 .then_some("io_engine Async is served as Sync is, by a thread for each drive"),
-            (self.settings.machine_config.track_dirty_pages)
-                .then_some("track_dirty_pages has no effect, as tallyvm has no snapshots"),
         ];
         for difference in differences.into_iter().flatten() {
             self.reporter.log.write(Level::Warn, MACHINE, difference);

@@ -8,6 +8,7 @@ use tallyvm_api::model::{PartialDrive, PartialInterface, RateLimiter};
 use tallyvm_api::{At, Fault, Reply, Settings, Update};
 
 use super::reporter::Reporter;
+use super::snapshots;
 use super::translate::rate_limit;
 
 /// Carries out `update`, and keeps `settings` true to the machine.
@@ -15,6 +16,7 @@ pub fn update(vm: &Vm, update: Update, settings: &mut Settings, reporter: &mut R
     match update {
         Update::Pause => reporter.time(["pause_vm", "vmm_pause_vm"], || vm.pause())?,
         Update::Resume => reporter.time(["resume_vm", "vmm_resume_vm"], || vm.resume())?,
+        Update::CreateSnapshot(request) => snapshots::create(vm, &request, reporter)?,
         Update::SendCtrlAltDel => vm.send_ctrl_alt_del()?,
         Update::FlushMetrics => reporter.flush(vm, settings)?,
         Update::Drive(change) => update_drive(vm, change, settings)?,

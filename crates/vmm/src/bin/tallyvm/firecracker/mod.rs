@@ -5,6 +5,7 @@ mod flags;
 mod instance;
 mod live;
 mod reporter;
+mod snapshots;
 mod totals;
 mod translate;
 
@@ -15,7 +16,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use clap::Parser;
-use tallyvm::{Exit, Vm};
+use tallyvm::{Exit, Snapshot, Vm};
 use tallyvm_api::log::{Level, PROCESS, one_line};
 use tallyvm_api::{At, ConfigFile, FIRECRACKER_VERSION, Fault, Server};
 
@@ -59,6 +60,18 @@ pub fn main() -> u8 {
         // Clients read the first line.
         let text = format!("Firecracker v{FIRECRACKER_VERSION}\ninterface, by tallyvm {VERSION}");
         return writeln!(io::stdout(), "{text}").map_or(FAILED, |()| 0);
+    }
+    if flags.snapshot_version || flags.describe_snapshot.is_some() {
+        let version =
+            (flags.describe_snapshot.as_ref()).map_or(Ok(Snapshot::VERSION), Snapshot::version_of);
+        let printed = version
+            .map_err(notify)
+            .map(|it| writeln!(io::stdout(), "v{it}.0.0"));
+        return if matches!(printed, Ok(Ok(()))) {
+            0
+        } else {
+            FAILED
+        };
     }
     if let Err(fault) = flags.refuse_what_we_lack() {
         notify(fault);

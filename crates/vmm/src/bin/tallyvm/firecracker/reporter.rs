@@ -52,9 +52,13 @@ impl Reporter {
     ) -> tallyvm::Result<()> {
         let start = Instant::now();
         work()?;
+        self.note_duration(names, start);
+        Ok(())
+    }
+
+    pub fn note_duration(&mut self, names: [&'static str; 2], start: Instant) {
         let time = start.elapsed().as_micros().try_into().unwrap_or(u64::MAX);
         (names.into_iter()).for_each(|name| self.metrics.set("latencies_us", name, time));
-        Ok(())
     }
 
     /// A function that logs the time since now, in the words that Firecracker's users search for.

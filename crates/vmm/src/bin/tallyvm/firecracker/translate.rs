@@ -118,7 +118,9 @@ fn machine(builder: ConfigBuilder, machine: &model::Machine) -> Result<ConfigBui
     }
     let builder = builder.cpus(machine.vcpu_count).smt(machine.smt);
     builder.check().at("vcpu_count")?;
-    let builder = builder.memory_mib(machine.mem_size_mib);
+    let builder = builder
+        .memory_mib(machine.mem_size_mib)
+        .track_dirty_pages(machine.track_dirty_pages);
     builder.check().at("mem_size_mib")?;
     Ok(builder)
 }

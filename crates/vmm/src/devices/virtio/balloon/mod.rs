@@ -9,7 +9,6 @@ use std::time::{Duration, Instant};
 
 use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
 use virtio_queue::{Queue, QueueT};
-use vm_memory::GuestMemoryMmap;
 
 pub use statistics::BalloonStatistics;
 
@@ -17,6 +16,7 @@ use super::chain::{Buffers, Chain};
 use super::{Device, DriverFault, Next, has_feature};
 use crate::Balloon;
 use crate::error::{Error, Result};
+use crate::x86::memory::GuestMemoryMmap;
 
 const FEATURE_STATISTICS: u32 = 1;
 const FEATURE_DEFLATE_ON_OOM: u32 = 2;

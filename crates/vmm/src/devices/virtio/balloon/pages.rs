@@ -1,9 +1,11 @@
 //! Gives pages of the guest's back to the host. They read as zeros afterwards.
 
 use rustix::mm::{Advice, madvise};
-use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, VolatileSlice};
+use vm_memory::bitmap::BitmapSlice;
+use vm_memory::{GuestAddress, GuestMemoryBackend, VolatileSlice};
 
 use crate::devices::virtio::chain::Span;
+use crate::x86::memory::GuestMemoryMmap;
 
 const PAGE: usize = 4096;
 /// Linux lists 256 at a time. The rest of a longer list stay with the guest.
@@ -35,7 +37,7 @@ pub fn release_all(mut span: Span<'_>) {
 }
 
 /// Releases the whole pages within `range`. If the host refuses, it only keeps them.
-fn release(range: VolatileSlice<'_>) {
+fn release(range: VolatileSlice<'_, impl BitmapSlice>) {
     let start = range.ptr_guard_mut().as_ptr();
     let skipped = start.addr().wrapping_neg() % PAGE;
     let length = range.len().saturating_sub(skipped) / PAGE * PAGE;

@@ -12,13 +12,13 @@ use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use virtio_queue::{Queue, QueueOwnedT, QueueT};
-use vm_memory::GuestMemoryMmap;
 
 pub use disk::Disk;
 
 use super::chain::{Chain, Span};
 use super::limiter::Limiter;
 use super::{Device, DriverFault, Next, QUEUE_SIZE, has_feature, padded};
+use crate::x86::memory::GuestMemoryMmap;
 use crate::{Cache, Drive, RateLimit};
 
 /// A request's header and status take a descriptor each.
@@ -108,6 +108,14 @@ impl Block {
 
     pub fn statistics(&self) -> DriveStatistics {
         self.server.statistics
+    }
+
+    /// Has the host's disk catch up with what the guest has written.
+    pub fn flush(&mut self) -> Result<(), Errno> {
+        match self.server.is_read_only {
+            true => Ok(()),
+            false => self.server.disk.flush(),
+        }
     }
 
     pub fn replace_disk(&mut self, disk: Disk) {

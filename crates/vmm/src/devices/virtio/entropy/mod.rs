@@ -3,12 +3,12 @@
 use rustix::rand::{GetRandomFlags, getrandom};
 use virtio_bindings::virtio_ids::VIRTIO_ID_RNG;
 use virtio_queue::{Queue, QueueOwnedT, QueueT};
-use vm_memory::GuestMemoryMmap;
 
 use super::chain::{Chain, Span};
 use super::limiter::Limiter;
 use super::{Device, DriverFault, Next};
 use crate::Entropy;
+use crate::x86::memory::GuestMemoryMmap;
 
 /// A larger request gets this much, which the specification allows.
 const MAX_REQUEST: usize = 64 << 10;

@@ -13,11 +13,11 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::*;
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use virtio_queue::Queue;
-use vm_memory::GuestMemoryMmap;
 
 pub use tap::Tap;
 
 use super::{Device, DriverFault, Next};
+use crate::x86::memory::GuestMemoryMmap;
 use crate::{Interface, MacAddress, RateLimit};
 use receive::Receiver;
 use transmit::Transmitter;

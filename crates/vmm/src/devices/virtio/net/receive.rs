@@ -9,13 +9,13 @@ use std::mem::offset_of;
 use rustix::io::Errno;
 use virtio_bindings::virtio_net::{VIRTIO_NET_F_MRG_RXBUF, virtio_net_hdr_v1};
 use virtio_queue::{Queue, QueueT};
-use vm_memory::GuestMemoryMmap;
 
 use super::{FRAMES_PER_TURN, HEADER, MAX_FRAME, MIN_FRAME, Tap, Traffic, tap};
 use crate::RateLimit;
 use crate::devices::virtio::chain::{Chain, Piece, Span};
 use crate::devices::virtio::limiter::Limiter;
 use crate::devices::virtio::{DriverFault, Next, QUEUE_SIZE, has_feature, used};
+use crate::x86::memory::GuestMemoryMmap;
 
 const DEFAULT_MTU: u16 = 1500;
 const VLAN_TAG: usize = 4;

@@ -1,13 +1,13 @@
 //! Frames from the guest.
 
 use virtio_queue::{Queue, QueueOwnedT, QueueT};
-use vm_memory::GuestMemoryMmap;
 
 use super::{FRAMES_PER_TURN, MAX_FRAME, MIN_FRAME, Tap, Traffic};
 use crate::RateLimit;
 use crate::devices::virtio::chain::Chain;
 use crate::devices::virtio::limiter::Limiter;
 use crate::devices::virtio::{DriverFault, Next};
+use crate::x86::memory::GuestMemoryMmap;
 
 pub struct Transmitter {
     pub limiter: Limiter,

@@ -18,6 +18,8 @@ pub struct Connection {
     socket: OwnedFd,
     /// The host has called, and the guest has yet to answer.
     is_ringing: bool,
+    /// The caller has named a port, and expects a line in answer.
+    pub expects_line: bool,
     /// A packet without data that the guest is owed.
     owed: Option<u16>,
 
@@ -45,6 +47,7 @@ impl Connection {
             ports,
             socket,
             is_ringing: true,
+            expects_line: true,
             owed: Some(packet::REQUEST),
             window,
             backlog: VecDeque::new(),
@@ -136,6 +139,9 @@ impl Connection {
 
     fn acknowledge_call(&mut self) -> Result<(), Broken> {
         self.is_ringing = false;
+        if !self.expects_line {
+            return Ok(());
+        }
         let line = format!("OK {}\n", self.ports.host);
         // Nothing has been sent yet, so there is room.
         (send(&self.socket, line.as_bytes()) == Ok(line.len()))

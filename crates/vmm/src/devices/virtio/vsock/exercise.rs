@@ -7,6 +7,7 @@ use std::net::Shutdown;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 
+use tallyvm_agent::protocol::PORT;
 use tempfile::TempDir;
 use vm_memory::ByteValued;
 
@@ -16,8 +17,7 @@ use crate::Vsock;
 use crate::devices::virtio::driver::{BUFFERS, Driver, Script};
 
 pub(super) const CID: u32 = 77;
-/// The host's port that has a socket waiting, and the one that has a listener.
-pub(super) const RESERVED: u32 = 0;
+/// The host's port that has a listener.
 pub(super) const LISTENING: u32 = 1;
 pub(super) const RX: usize = 0;
 pub(super) const TX: usize = 1;
@@ -27,7 +27,8 @@ const HEADER: u32 = size_of::<Header>() as u32;
 
 pub(super) struct Rig {
     pub driver: Driver<VsockDevice>,
-    pub reserved: UnixStream,
+    /// A call that waits for the agent.
+    pub to_agent: UnixStream,
     pub listener: UnixListener,
     pub path: PathBuf,
     has_offered: bool,
@@ -55,12 +56,13 @@ impl Rig {
         settings.guest_cid = CID;
         let listener = UnixListener::bind(directory.path().join(format!("v_{LISTENING}"))).unwrap();
         listener.set_nonblocking(true).unwrap();
-        let (reserved, devices) = UnixStream::pair().unwrap();
-        reserved.set_nonblocking(true).unwrap();
-        let device = VsockDevice::new(Some(&settings), Some((RESERVED, devices.into())));
+        let (to_agent, devices) = UnixStream::pair().unwrap();
+        to_agent.set_nonblocking(true).unwrap();
+        let mut device = VsockDevice::new(Some(&settings), true).unwrap();
+        device.call_agent(devices.into());
         Self {
-            driver: Driver::start(device.unwrap(), 0),
-            reserved,
+            driver: Driver::start(device, 0),
+            to_agent,
             listener,
             path: settings.uds_path,
             has_offered: false,
@@ -124,7 +126,7 @@ impl Rig {
 /// Whatever either side does, the device comes to rest within its bounds.
 pub fn exercise(input: &[u8]) {
     let (mut rig, mut script) = (Rig::new(), Script(input));
-    let mut sockets = vec![rig.reserved.try_clone().unwrap()];
+    let mut sockets = vec![rig.to_agent.try_clone().unwrap()];
     // Few enough that the calls which a stopped device leaves waiting fit in its queue.
     let mut calls = 0..50;
     while !script.is_over() {
@@ -158,8 +160,8 @@ pub fn exercise(input: &[u8]) {
 
 fn send_any_packet(rig: &mut Rig, script: &mut Script<'_>) {
     let ports = Ports {
-        host: [RESERVED, LISTENING, 1 << 30, (1 << 30) + 1][script.below(4) as usize],
-        guest: [1, 1, 2, u32::MAX][script.below(4) as usize],
+        host: [PORT, LISTENING, 1 << 30, (1 << 30) + 1][script.below(4) as usize],
+        guest: [1, 1, PORT, u32::MAX][script.below(4) as usize],
     };
     let op = [0, 1, 1, 1, 2, 2, 3, 4, 5, 5, 5, 5, 6, 7][script.below(14) as usize];
     let mut header = header(ports, op, script.number() as u32);

@@ -12,14 +12,16 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use virtio_queue::{Queue, QueueOwnedT, QueueT};
-use vm_memory::{ByteValued, GuestMemoryMmap};
+use vm_memory::ByteValued;
 
 use super::chain::Chain;
 use super::{Device, DriverFault, Next};
 use crate::Vsock;
 use crate::error::Result;
+use crate::x86::memory::GuestMemoryMmap;
 use packet::Header;
 use switchboard::Switchboard;
+pub use switchboard::VsockState;
 
 const MAX_PACKET_DATA: usize = 64 << 10;
 /// The most packets in one turn, each way.
@@ -51,15 +53,27 @@ pub struct VsockDevice {
 }
 
 impl VsockDevice {
-    /// The guest's first call to the `reserved` port gets that socket. Without `settings` no
-    /// other call is possible.
-    pub fn new(settings: Option<&Vsock>, reserved: Option<(u32, OwnedFd)>) -> Result<Self> {
+    /// Without `settings` only calls to the agent are possible.
+    pub fn new(settings: Option<&Vsock>, has_agent: bool) -> Result<Self> {
         Ok(Self {
             guest_cid: (settings.map_or(Vsock::FIRST_GUEST_CID, |it| it.guest_cid)).into(),
-            switchboard: Switchboard::new(settings.map(|it| it.uds_path.as_path()), reserved)?,
+            switchboard: Switchboard::new(settings.map(|it| it.uds_path.as_path()), has_agent)?,
             chain: Chain::default(),
             buffer: vec![0; MAX_PACKET_DATA],
         })
+    }
+
+    /// Joins `socket` to the agent, once that listens. It is closed if there is no room for it.
+    pub fn call_agent(&mut self, socket: OwnedFd) {
+        self.switchboard.call_agent(socket);
+    }
+
+    pub fn save(&self) -> VsockState {
+        self.switchboard.save()
+    }
+
+    pub fn restore(&mut self, state: &VsockState) {
+        self.switchboard.restore(state);
     }
 
     pub fn statistics(&self) -> VsockStatistics {

@@ -2,6 +2,9 @@
 //!
 //! A packet or an event costs the same however many other connections there are.
 
+mod agent;
+mod saved;
+
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::mem::MaybeUninit;
 use std::ops::Bound::{Excluded, Unbounded};
@@ -12,6 +15,9 @@ use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
+
+use agent::Agent;
+pub use saved::VsockState;
 
 use super::connection::{Broken, Connection};
 use super::packet::{self, Header, Ports};
@@ -47,8 +53,7 @@ pub struct Switchboard {
     has_events: bool,
     listener: Option<(OwnedFd, PathBuf)>,
     has_calls: bool,
-    /// A socket for the guest's first call to this port.
-    reserved: Option<(u32, OwnedFd)>,
+    agent: Option<Agent>,
     /// By the host's port that each will have.
     callers: BTreeMap<u32, Caller>,
     calls: u32,
@@ -61,7 +66,7 @@ pub struct Switchboard {
 }
 
 impl Switchboard {
-    pub fn new(path: Option<&Path>, reserved: Option<(u32, OwnedFd)>) -> Result<Self> {
+    pub fn new(path: Option<&Path>, has_agent: bool) -> Result<Self> {
         let epoll = epoll::create(CreateFlags::CLOEXEC).context("create an epoll descriptor")?;
         let listen = |path: &Path| -> Result<_> {
             let listener = unix::listen(path).file_context("listen for vsock calls at", path)?;
@@ -74,7 +79,7 @@ impl Switchboard {
             capacity: capacity(getrlimit(Resource::Nofile).current),
             has_events: false,
             has_calls: false,
-            reserved,
+            agent: has_agent.then(Agent::default),
             callers: BTreeMap::new(),
             calls: 0,
             connections: BTreeMap::new(),
@@ -108,6 +113,7 @@ impl Switchboard {
                 }
             }
         }
+        self.ring_agent();
         let has_more_calls = self.has_calls && (0..BATCH).all(|_| self.accept_call());
         self.has_events || has_more_calls
     }
@@ -156,7 +162,7 @@ impl Switchboard {
     pub fn close(&mut self) {
         self.hang_up();
         self.callers.clear();
-        (self.listener, self.reserved) = (None, None);
+        (self.listener, self.agent) = (None, None);
     }
 
     fn next_from_connections(&mut self, buffer: &mut [u8]) -> Option<Header> {
@@ -177,7 +183,8 @@ impl Switchboard {
     }
 
     fn is_full(&self) -> bool {
-        self.connections.len() + self.callers.len() >= self.capacity
+        let waiting = self.agent.as_ref().map_or(0, |agent| agent.waiting.len());
+        self.connections.len() + self.callers.len() + waiting >= self.capacity
     }
 
     fn window(&self) -> u32 {
@@ -200,9 +207,7 @@ impl Switchboard {
                 return false;
             }
         };
-        let host = FIRST_CALLER_PORT + self.calls % FIRST_CALLER_PORT;
-        self.calls = self.calls.wrapping_add(1);
-        let guest = ANY_PORT;
+        let (host, guest) = (self.next_caller_port(), ANY_PORT);
         if !self.is_full()
             && epoll::add(&self.epoll, &socket, token(Ports { host, guest }), INPUT).is_ok()
         {
@@ -210,6 +215,12 @@ impl Switchboard {
             self.hear_caller(host);
         }
         true
+    }
+
+    fn next_caller_port(&mut self) -> u32 {
+        let port = FIRST_CALLER_PORT + self.calls % FIRST_CALLER_PORT;
+        self.calls = self.calls.wrapping_add(1);
+        port
     }
 
     fn hear_caller(&mut self, host: u32) {
@@ -231,15 +242,11 @@ impl Switchboard {
 
     fn call_host(&mut self, request: &Header) -> Result<(), Broken> {
         let ports = request.guests_ports();
-        if self.is_full() || ports.guest == ANY_PORT {
+        if self.is_agents_knock(ports) || self.is_full() || ports.guest == ANY_PORT {
             return Err(Broken);
         }
-        let reserved = self.reserved.take_if(|(port, _)| *port == ports.host);
-        let socket = match (reserved, &self.listener) {
-            (Some((_, socket)), _) => socket,
-            (None, Some((_, path))) => unix::connect_to_port(path, ports.host).or(Err(Broken))?,
-            (None, None) => return Err(Broken),
-        };
+        let (_, path) = self.listener.as_ref().ok_or(Broken)?;
+        let socket = unix::connect_to_port(path, ports.host).or(Err(Broken))?;
         epoll::add(&self.epoll, &socket, token(ports), INPUT).or(Err(Broken))?;
         self.add(
             ports,

@@ -69,18 +69,42 @@ fn the_guest_calls_the_socket_named_for_the_port() {
 }
 
 #[test]
-fn the_reserved_port_takes_one_call() {
-    let mut rig = Rig::new();
-    let ports = |guest| Ports {
-        host: RESERVED,
-        guest,
+fn a_call_to_the_agent_waits_for_its_knock_and_gets_no_line() {
+    let (mut rig, port) = (Rig::new(), tallyvm_agent::protocol::PORT);
+    assert_eq!(rig.replies(), []);
+    rig.send(
+        header(
+            Ports {
+                host: port,
+                guest: 1,
+            },
+            REQUEST,
+            100,
+        ),
+        &[],
+    );
+    assert_eq!(rig.replies(), [(RESET, 0, vec![]), (REQUEST, 0, vec![])]);
+    let ports = Ports {
+        host: 1 << 30,
+        guest: port,
     };
-    for (guest, reply) in [(1, RESPONSE), (2, RESET)] {
-        rig.send(header(ports(guest), REQUEST, 100), &[]);
-        assert_eq!(rig.replies(), [(reply, 0, vec![])]);
-    }
-    rig.send(header(ports(1), DATA, 100), b"hello");
-    assert_eq!(drain(&rig.reserved), (b"hello".into(), false));
+    rig.send(header(ports, RESPONSE, 100), &[]);
+    rig.send(header(ports, DATA, 100), b"hello");
+    assert_eq!(drain(&rig.to_agent), (b"hello".into(), false));
+}
+
+#[test]
+fn a_clone_resets_the_connections_that_were_open() {
+    let (rig, _host) = connected(100);
+    let state = rig.driver.transport.inspect(VsockDevice::save);
+    let mut clone = Rig::new();
+    clone
+        .driver
+        .transport
+        .update(|device| device.restore(&state));
+    let (reset, _) = clone.receive().unwrap();
+    let (op, host, guest) = (reset.op, reset.src_port, reset.dst_port);
+    assert_eq!((op, host, guest), (RESET, PORTS.host, PORTS.guest));
 }
 
 #[test]
@@ -232,10 +256,11 @@ fn floods_of_calls_are_refused_past_the_limit() {
         rig.send(header(Ports { guest, ..PORTS }, REQUEST, 100), &[]);
         hosts.extend(rig.accept());
     }
-    assert_eq!(hosts.len(), MAX_CONNECTIONS);
+    // The call that waits for the agent has a place too.
+    assert_eq!(hosts.len(), MAX_CONNECTIONS - 1);
     assert_eq!(drain(&rig.call(b"CONNECT 52\n")), (vec![], true));
     let replies = Vec::from_iter(iter::from_fn(|| Some(rig.receive()?.0)));
-    assert_eq!(replies.len(), MAX_CONNECTIONS + MAX_PENDING_RESETS);
+    assert_eq!(replies.len(), hosts.len() + MAX_PENDING_RESETS);
     let windows: u32 = replies.iter().map(|reply| reply.buf_alloc).sum();
     assert!(windows < 67 << 20);
 

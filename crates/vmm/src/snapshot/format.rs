@@ -1,0 +1,104 @@
+//! The state file: a header, and then [`State`] as CBOR.
+//!
+//! The names of the fields in `State`, and in all that it holds, are the format. A new field needs
+//! a default, and any other change a new version, with a way to read the old one.
+
+use std::cmp::Ordering;
+use std::io::{self, Read};
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::refuse;
+use crate::Machine;
+use crate::devices::LegacyState;
+use crate::devices::virtio::{TransportState, VsockState};
+use crate::error::{Result, printable};
+use crate::input::Input;
+use crate::x86::memory::to_usize;
+use crate::x86::{ChipState, Processor, VcpuState};
+
+/// Three little-endian words of 32 bits follow: the version, the size of the rest, and its CRC-32.
+const MAGIC: [u8; 8] = *b"TALLYVM\0";
+pub const VERSION: u32 = 1;
+/// The largest machine takes less than half of this.
+const MAX_SIZE: u64 = 1 << 20;
+
+/// Random bytes that are in the memory too: those of the last full snapshot, and of this one.
+pub type Stamps = [[u8; 16]; 2];
+
+#[derive(Deserialize, Serialize)]
+pub struct State {
+    pub machine: Machine,
+    pub stamps: Stamps,
+    pub processor: Processor,
+    pub vcpus: Vec<VcpuState>,
+    pub chips: ChipState,
+    pub legacy: LegacyState,
+    /// In the order of their slots.
+    pub virtio: Vec<TransportState>,
+    pub vsock: Option<VsockState>,
+}
+
+pub fn encode(state: &State) -> io::Result<Vec<u8>> {
+    let mut body = Vec::new();
+    ciborium::into_writer(state, &mut body).map_err(io::Error::other)?;
+    with_header(&body)
+}
+
+fn with_header(body: &[u8]) -> io::Result<Vec<u8>> {
+    let size = u32::try_from(body.len()).map_err(io::Error::other)?;
+    let words = [VERSION, size, crc32fast::hash(body)].map(u32::to_le_bytes);
+    Ok([&MAGIC, words.as_flattened(), body].concat())
+}
+
+/// Also returns the file's version.
+pub fn read(path: &Path) -> Result<(u32, State)> {
+    let input = Input::check(path, "read the snapshot")?;
+    let mut bytes = Vec::with_capacity(to_usize(input.size.min(MAX_SIZE)));
+    input.explain(input.open()?.take(MAX_SIZE).read_to_end(&mut bytes))?;
+    decode(&bytes).map_err(|problem| refuse(path, problem))
+}
+
+fn decode(bytes: &[u8]) -> Result<(u32, State), String> {
+    let damaged = |how: &str| format!("it is damaged ({how}); copy it again, or take a new one");
+    let truncated = || format!("it is truncated, at {} bytes; copy it again", bytes.len());
+    if !MAGIC.starts_with(&bytes[..bytes.len().min(MAGIC.len())]) {
+        return Err(
+            "it is not the state of a tallyvm snapshot; give the smaller of the two \
+            files, and none of Firecracker's own"
+                .into(),
+        );
+    }
+    let (header, body) = bytes.split_first_chunk::<20>().ok_or_else(truncated)?;
+    let word = |index: usize| u32::from_le_bytes(header.as_chunks().0[index]);
+    let (version, size, checksum) = (word(2), word(3) as usize, word(4));
+    if version != VERSION {
+        return Err(format!(
+            "its format has version {version}, and this release reads {VERSION}; use a newer tallyvm"
+        ));
+    }
+    match (crc32fast::hash(body) == checksum, body.len().cmp(&size)) {
+        (true, Ordering::Equal) => {}
+        (false, Ordering::Less) => return Err(truncated()),
+        _ => return Err(damaged("its checksum or its size is wrong")),
+    }
+    // Room for the largest of KVM's structures.
+    let state: State = ciborium::de::from_reader_with_buffer(body, &mut [0; 8192])
+        .map_err(|error| damaged(&printable(error.to_string().as_bytes())))?;
+    let machine = &state.machine;
+    machine
+        .check()
+        .map_err(|error| damaged(&error.to_string()))?;
+    if state.vcpus.len() != machine.cpus as usize || state.virtio.len() != machine.device_count() {
+        return Err(damaged("its parts do not agree"));
+    }
+    Ok((version, state))
+}
+
+/// No file, even one with a true checksum, is the end of the process.
+#[cfg(feature = "fuzzing")]
+pub fn exercise(input: &[u8]) {
+    _ = decode(input);
+    _ = with_header(input).map(|file| decode(&file));
+}

@@ -1,0 +1,197 @@
+//! A PMU's registers come through a snapshot bit for bit, also through one that each version of the
+//! format wrote. A host that cannot give that PMU says so.
+
+use std::arch::global_asm;
+use std::io::{self, Read, Write};
+use std::{fs, slice};
+
+use tallyvm::pmu::{Filter, Mode, Policy, Request};
+use tallyvm::{Balloon, Config, Drive, Entropy, Exit, Interface, Snapshot, TokenBucket, Vm};
+use tallyvm::{VmBuilder, Vsock};
+use tallyvm_guest_tests::{Host, on_host, sh};
+
+/// What `take_snapshot` left, with NMI passthrough on the lab's Skylake.
+const FORMAT_1: &str = concat!(
+    env!("CARGO_MANIFEST_DIR"),
+    "/../crates/vmm/tests/formats/snapshot-1.tar.gz"
+);
+
+/// Each MSR that the payload reads, and what it must find.
+const EXPECTED: [(u32, u64); 11] = [
+    (0x1c8, 1),
+    (0x1d9, 1),
+    (0x1c9, 5),
+    (0x683, 0x1111),
+    (0x6df, 0x2222),
+    (0xdc0, 0x33),
+    (0x4c1, 0x1234_5678_9abc),
+    (0x186, 0x41_00c0),
+    (0x30a, 0x77_0000_0001),
+    (0x38f, 0b11),
+    // The second counter has overflowed.
+    (0x38e, 0b10),
+];
+
+// Writes MSRs, sends a byte, waits for one, sends what it reads from MSRs, and powers off. Its
+// records and its first counter are for user mode, in which it never is.
+global_asm!(
+    r#"
+    .pushsection .rodata
+    .globl payload, payload_end
+    payload:
+        lea rsi, [rip + 8f]
+    2:  mov ecx, [rsi]
+        jrcxz 3f
+        mov eax, [rsi + 8]
+        mov edx, [rsi + 12]
+        wrmsr
+        add rsi, 16
+        jmp 2b
+    3:  mov dx, 0x3fc
+        mov al, 2
+        out dx, al
+        mov dx, 0x3f8
+        out dx, al
+        mov dx, 0x3fd
+    4:  in al, dx
+        test al, 1
+        jz 4b
+        lea rbx, [rip + 9f]
+    5:  mov ecx, [rbx]
+        jrcxz 6f
+        rdmsr
+        mov [rsp], eax
+        mov [rsp + 4], edx
+        mov rsi, rsp
+        mov ecx, 8
+        mov dx, 0x3f8
+        rep outsb
+        add rbx, 4
+        jmp 5b
+    6:  mov dx, 0x600
+        mov al, 0x34
+        out dx, al
+    8:  .quad 0x38f, 3, 0x4c2, 0xfffffffffffd, 0x187, 0x4200c0
+        .quad 0x1c8, 1, 0x1d9, 1, 0x1c9, 5, 0x683, 0x1111, 0x6df, 0x2222, 0xdc0, 0x33
+        .quad 0x4c1, 0x123456789abc, 0x186, 0x4100c0, 0x30a, 0x7700000001, 0x187, 0, 0
+    9:  .long 0x1c8, 0x1d9, 0x1c9, 0x683, 0x6df, 0xdc0, 0x4c1, 0x186, 0x30a, 0x38f, 0x38e, 0
+    payload_end:
+    .popsection
+    "#
+);
+
+// SAFETY: they are the labels above, of which only the addresses are used.
+unsafe extern "C" {
+    static payload: u8;
+    static payload_end: u8;
+}
+
+fn payload_as_elf() -> Vec<u8> {
+    let (start, end) = (&raw const payload, &raw const payload_end);
+    // SAFETY: the labels enclose constant bytes.
+    let code = unsafe { slice::from_raw_parts(start, end.addr() - start.addr()) };
+    let (address, size) = (1 << 20, code.len() as u64);
+    let header = [
+        0x01_0102_464c_457f,
+        0,
+        0x1_003e_0002,
+        address,
+        64,
+        0,
+        0x38_0040 << 32,
+        1,
+    ];
+    let segment = [5 << 32 | 1, 120, address, address, size, size, 0];
+    let words = header.into_iter().chain(segment).flat_map(u64::to_le_bytes);
+    words.chain(code.iter().copied()).collect()
+}
+
+fn with_console(builder: VmBuilder<'_>) -> (Vm, io::PipeWriter, io::PipeReader) {
+    let ((input, keyboard), (screen, output)) = (io::pipe().unwrap(), io::pipe().unwrap());
+    let vm = builder.console_input(input).console_output(output).start();
+    (vm.unwrap(), keyboard, screen)
+}
+
+/// The machine has a setting of each kind, so that the format has them all.
+fn take_snapshot(mode: Mode) {
+    fs::write("payload", payload_as_elf()).unwrap();
+    fs::write("disk", [0; 512]).unwrap();
+    let mut pmu = Request::new(mode);
+    (pmu.lbr, pmu.filter) = (
+        true,
+        Some(Filter::Deny(vec!["cache-misses".parse().unwrap()])),
+    );
+    pmu.msrs = (mode != Mode::Kvm).then(Default::default);
+    let (mut drive, mut interface) = (Drive::new("a", "disk"), Interface::new("b", "tap0"));
+    drive.limit.bytes = Some(TokenBucket::new(1, std::time::Duration::from_secs(1)));
+    interface.mac = Some([6, 0, 0, 0, 0, 1].into());
+    let config = Config::builder("payload")
+        .boot_args("")
+        .memory_mib(2)
+        .cpus(2)
+        .pmu(pmu);
+    let config = config
+        .keyboard(true)
+        .drive(drive)
+        .interface(interface)
+        .vsock(Vsock::new("v"));
+    let config = config
+        .entropy(Entropy::default())
+        .balloon(Balloon::default());
+    let (vm, _keyboard, mut screen) = with_console(Vm::builder(&config.build().unwrap()));
+    screen.read_exact(&mut [0]).unwrap();
+    vm.snapshot("state", "memory").unwrap();
+}
+
+fn check_clone() {
+    let snapshot = Snapshot::open("state", "memory").unwrap();
+    let (vm, mut keyboard, mut screen) = with_console(Vm::restore(&snapshot));
+    keyboard.write_all(b"x").unwrap();
+    assert_eq!(vm.wait().unwrap(), Exit::PowerOff);
+    let found = EXPECTED.map(|(index, _)| {
+        let mut value = [0; 8];
+        screen.read_exact(&mut value).unwrap();
+        (index, u64::from_le_bytes(value))
+    });
+    assert_eq!(found, EXPECTED, "{found:x?}");
+}
+
+fn refusal() -> String {
+    sh(&format!("tar -xzf {FORMAT_1}")).output();
+    let snapshot = Snapshot::open("state", "memory").unwrap();
+    Vm::restore(&snapshot).start().unwrap_err().to_string()
+}
+
+#[test]
+fn with_passthrough_and_from_format_1() {
+    on_host(Host::patched().file(FORMAT_1).lab_only(), || {
+        for mode in [Mode::Passthrough, Mode::NmiPassthrough(Policy::Always)] {
+            take_snapshot(mode);
+            check_clone();
+        }
+        sh(&format!("tar -xzf {FORMAT_1}")).output();
+        check_clone();
+    });
+}
+
+#[test]
+fn with_the_emulated_pmu_whose_host_cannot_restore_passthrough() {
+    on_host(Host::emulated().file(FORMAT_1).lab_only(), || {
+        take_snapshot(Mode::Kvm);
+        check_clone();
+        let refusal = refusal();
+        assert!(
+            refusal.contains("passthrough") && refusal.contains("patches"),
+            "{refusal}"
+        );
+    });
+}
+
+#[test]
+fn another_processor_is_refused() {
+    let refusal = on_host(Host::patched().icelake().file(FORMAT_1), refusal);
+    assert!(
+        refusal.contains("cannot restore state: it was taken on another model"),
+        "{refusal}"
+    );
+}

@@ -1,0 +1,6 @@
+//! Snapshots, and their clones.
+
+mod cost;
+mod devices;
+mod format;
+mod sampling;

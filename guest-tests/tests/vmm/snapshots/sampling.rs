@@ -1,0 +1,128 @@
+//! A snapshot in the middle of `perf record` loses no count, and its clones go on sampling.
+
+use std::io::Write;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+use std::{array, thread};
+
+use tallyvm::Vm;
+use tallyvm::pmu::{Mode, Policy, Request};
+use tallyvm_guest_tests::pmu::workload::{LONG_LOOP_BRANCHES, same_count};
+use tallyvm_guest_tests::{Host, NO_THROTTLING, in_lab, on_host};
+
+use crate::firecracker::client::play;
+use crate::firecracker::wait_until;
+use crate::library::{ask, script, shell_guest, snapshot_of, start};
+
+const PERIOD: u64 = 2000;
+/// What the program branches outside its loop.
+const OTHER_BRANCHES: u64 = 200_000;
+
+/// Counts and samples until the console has a line, and then reports to it.
+fn recording() -> String {
+    format!(
+        "exec < /dev/console > /dev/console 2>&1
+        head -1 | perf record -q -N -B --no-bpf-event -e branches:u -c {PERIOD} branch-count > counts
+        echo result $(cat /proc/sys/kernel/random/uuid) $(perf script -F tid | wc -l) $(cat counts)
+        stty 115200; poweroff -f"
+    )
+}
+
+pub fn restore_in_new_process(socket: &str, more: &str) -> Child {
+    let mut command = Command::new("tallyvm");
+    command.args(["--api-sock", socket, "--level", "Off"]);
+    let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
+    wait_until(|| std::os::unix::net::UnixStream::connect(socket).is_ok());
+    let files = r#""snapshot_path": "state", "mem_backend": {"backend_type": "File", "backend_path": "memory"}"#;
+    play(
+        Path::new(socket),
+        &format!("PUT /snapshot/load {{{files}, {more}}} => 204"),
+    );
+    child.unwrap()
+}
+
+/// Returns the clone's random number.
+fn check_result(mut clone: Child) -> String {
+    writeln!(clone.stdin.take().unwrap()).unwrap();
+    let output = clone.wait_with_output().unwrap();
+    let console = String::from_utf8_lossy(&output.stdout);
+    assert!(
+        output.status.success() && !console.contains("NMI"),
+        "{console}"
+    );
+    let mut words = console
+        .split_once("result")
+        .expect(&console)
+        .1
+        .lines()
+        .next()
+        .unwrap()
+        .split_whitespace();
+    let random = words.next().unwrap().into();
+    let numbers = Vec::from_iter(words.map(|word| word.parse::<u64>().unwrap()));
+    let (&samples, counts) = numbers.split_first().unwrap();
+
+    assert!(
+        counts.len() > 1 && counts[0].abs_diff(LONG_LOOP_BRANCHES) < 1000,
+        "{console}"
+    );
+    assert!(
+        counts
+            .iter()
+            .all(|&count| same_count(count, counts[0], in_lab())),
+        "{console}"
+    );
+    let due = counts.iter().sum::<u64>() / PERIOD;
+    assert!(
+        (due..due + OTHER_BRANCHES / PERIOD).contains(&samples),
+        "{console}"
+    );
+    random
+}
+
+fn goes_on(mode: Mode) {
+    let config = shell_guest()
+        .program("perf")
+        .program("branch-count")
+        .memory_mib(128);
+    let mut vm = start(config.cmdline(NO_THROTTLING).pmu(Request::new(mode)));
+    vm.launch(&script(&recording())).unwrap();
+    ask(&vm, "until test -s counts; do sleep 0.005; done");
+    // Each generation is stopped at another point of a PMI.
+    for _ in 0..3 {
+        vm.pause().unwrap();
+        vm = Vm::restore(&snapshot_of(&vm)).start().unwrap();
+        thread::sleep(Duration::from_millis(3));
+    }
+    vm.pause().unwrap();
+    snapshot_of(&vm);
+
+    let clones: [_; 2] =
+        array::from_fn(|it| restore_in_new_process(&it.to_string(), r#""resume_vm": true"#));
+    thread::sleep(Duration::from_millis(10));
+    let [first, second] = clones.map(check_result);
+    assert_ne!(first, second);
+}
+
+#[test]
+fn with_the_emulated_pmu() {
+    on_host(Host::emulated().cpus(1), || goes_on(Mode::Kvm));
+}
+
+#[test]
+fn with_the_mediated_pmu() {
+    on_host(Host::mediated().cpus(1), || goes_on(Mode::Kvm));
+}
+
+#[test]
+fn with_passthrough() {
+    on_host(Host::patched().cpus(1), || goes_on(Mode::Passthrough));
+}
+
+#[test]
+fn with_nmi_passthrough() {
+    on_host(Host::patched(), || {
+        goes_on(Mode::NmiPassthrough(Policy::Always))
+    });
+}
