@@ -116,6 +116,9 @@ fn passthrough_meets_its_targets_and_no_mode_loses_a_pmi() {
     let mediated = in_guest(Host::mediated(), "--pmu");
     let (bare_metal, [passthrough, nmi]) =
         bare_metal_and_guests(Host::patched(), PASSTHROUGH_MODES);
+    let without_pmu: Reading = on_host(Host::patched().lab_only(), || {
+        serde_json::from_str(&sh("tallyvm run --pin 1 -- pmu-cost exits").succeeds()).unwrap()
+    });
     let modes = [
         ("bare metal", bare_metal),
         ("emulated", emulated),
@@ -128,6 +131,12 @@ fn passthrough_meets_its_targets_and_no_mode_loses_a_pmi() {
     assert_targets(&bare_metal, &passthrough, &nmi);
     let msrs_per_exit = |costs: &Costs| to_one_decimal(costs.per_exit(Reading::msr_accesses));
     assert!(msrs_per_exit(&passthrough) <= msrs_per_exit(&emulated));
+    for costs in [passthrough, nmi] {
+        for exits in [costs.exits, costs.exits_while_counting] {
+            let most = without_pmu.instructions * 103 / 100;
+            assert!(exits.instructions <= most, "{exits:?} {without_pmu:?}");
+        }
+    }
 }
 
 #[test]

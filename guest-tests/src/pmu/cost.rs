@@ -51,7 +51,7 @@ impl Costs {
             sampling,
             nmis_handled: interrupts("NMI:") - nmis,
             pmis_handled: interrupts("PMI:") - pmis,
-            exits: median_of(cpuid_exits),
+            exits: idle_exits(),
             exits_while_counting: median_of(|| {
                 let mut reading = Reading::default();
                 Event::user_branches(2 * BRANCHES).count(&mut || reading = cpuid_exits());
@@ -70,6 +70,11 @@ impl Costs {
     pub fn per_exit(&self, count: impl Fn(&Reading) -> u64) -> f64 {
         count(&self.exits) as f64 / EXITS as f64
     }
+}
+
+/// [`Costs::exits`], which needs no PMU.
+pub fn idle_exits() -> Reading {
+    median_of(cpuid_exits)
 }
 
 /// Page faults and the system's own housekeeping land in some runs, and dwarf a few PMIs.

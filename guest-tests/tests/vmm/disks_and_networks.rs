@@ -120,7 +120,7 @@ fn a_disk_with_no_room_on_the_host_gives_the_guest_an_io_error() {
     on_host(amd(), || {
         let ran = sh("mkdir small; mount -t tmpfs -o size=64k tmpfs small
             truncate -s 1M small/full limited; ulimit -f 256
-            tallyvm run --no-seccomp --disk small/full --disk limited --net new0 -- sh -c '
+            tallyvm run --disk small/full --disk limited --net new0 -- sh -c '
                 for disk in vda vdb; do dd if=/dev/zero of=/dev/$disk bs=1M count=1 conv=fsync; done
                 head -c 512 /dev/vda | wc -c'");
         assert_eq!((ran.code, &*ran.stdout), (Some(0), "512\n"), "{ran:#?}");

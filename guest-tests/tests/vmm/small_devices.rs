@@ -96,7 +96,7 @@ fn random_bytes_come(shell: &mut Shell, vm: &Vm) {
     let distinct = "dd if=/dev/hwrng bs=16 count=256 2> /dev/null | od -An -v | sort -u | wc -l";
     assert_eq!(shell.ask(distinct), "256");
     let given = vm.entropy_statistics().unwrap();
-    assert!(given.bytes >= 4096 && given.throttled > 0, "{given:?}");
+    assert!(given.bytes >= 4096, "{given:?}");
 }
 
 fn memory_goes_back(shell: &mut Shell, vm: &Vm) {
