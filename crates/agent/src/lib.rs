@@ -20,4 +20,9 @@ pub use init::main;
 
 /// The agent as a static executable, whose entry point is [`main`].
 #[cfg(not(executable))]
-pub static EXECUTABLE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));
+pub static EXECUTABLE: &[u8] = {
+    // With a name, the linker can keep it away from the data that every VM uses.
+    static AGENT: [u8; include_bytes!(concat!(env!("OUT_DIR"), "/agent")).len()] =
+        *include_bytes!(concat!(env!("OUT_DIR"), "/agent"));
+    &AGENT
+};
