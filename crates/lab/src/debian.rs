@@ -175,7 +175,7 @@ pub fn packaged_file(
     )?)
 }
 
-/// Saves as `to` a tar archive of `boot` and `lib/modules`, as installing these packages leaves them.
+/// Saves as `to` a tar archive of `lib/modules`, which has the image too, as installing leaves it.
 pub fn installed_kernel(cache: &Cache, image: &str, modules: &str, to: &Path) -> Result<()> {
     packages::require(cache, &[DEPMOD])?;
     let apt = Apt::update(cache, "deb", BACKPORTS)?;
@@ -188,5 +188,5 @@ pub fn installed_kernel(cache: &Cache, image: &str, modules: &str, to: &Path) ->
     depmod.arg("-b").arg(&root).arg(release.file_name()).run()?;
     let mut tar = Command::new("tar");
     tar.arg("-cf").arg(to).arg("-C").arg(root);
-    tar.args(["boot", "lib/modules"]).run().map(drop)
+    tar.arg("lib/modules").run().map(drop)
 }

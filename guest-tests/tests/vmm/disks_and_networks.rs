@@ -99,13 +99,13 @@ fn a_program_runs_on_a_root_disk() {
         assert_root_disk_is_clean();
 
         // This perf is the host's, and the disk has no library for it.
-        let script = "cat /kept; echo more > /kept; echo more > /dev/vda";
+        let script = "cat /kept /sys/block/vda/ro; echo more > /kept";
         let ran = sh(&format!(
             "tallyvm run --rootfs root.ext4,ro -- perf stat -e page-faults sh -c '{script}'"
         ));
-        let errors = ["Read-only file system", "not permitted", "page-faults"];
+        let errors = ["Read-only file system", "page-faults"];
         assert!(
-            ran.stdout == "given\n" && errors.iter().all(|words| ran.stderr.contains(words)),
+            ran.stdout == "given\n1\n" && errors.iter().all(|words| ran.stderr.contains(words)),
             "{ran:#?}"
         );
 
@@ -119,9 +119,9 @@ fn a_program_runs_on_a_root_disk() {
 fn a_disk_with_no_room_on_the_host_gives_the_guest_an_io_error() {
     on_host(amd(), || {
         let ran = sh("mkdir small; mount -t tmpfs -o size=64k tmpfs small
-            truncate -s 1M small/full limited; ulimit -f 256
+            truncate -s 4M small/full limited; ulimit -f 2048
             tallyvm run --disk small/full --disk limited --net new0 -- sh -c '
-                for disk in vda vdb; do dd if=/dev/zero of=/dev/$disk bs=1M count=1 conv=fsync; done
+                for place in vda \"vdb seek=3\"; do dd if=/dev/zero bs=1M count=1 conv=fsync of=/dev/$place; done
                 head -c 512 /dev/vda | wc -c'");
         assert_eq!((ran.code, &*ran.stdout), (Some(0), "512\n"), "{ran:#?}");
         for words in [

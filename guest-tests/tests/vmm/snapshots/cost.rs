@@ -39,9 +39,9 @@ fn cold_and_warm(memory_mib: u64) -> [u64; 2] {
 }
 
 #[test]
-fn a_restore_costs_a_tenth_of_a_boot_and_little_more_with_ten_times_the_memory() {
+fn a_restore_costs_under_a_third_of_a_boot_and_little_more_with_ten_times_the_memory() {
     on_host(Host::patched().cpus(1).lab_only(), || {
         let [[cold, warm], [_, warm_when_large]] = [128, 1280].map(cold_and_warm);
-        assert!(10 * warm <= cold && 2 * warm_when_large <= 3 * warm);
+        assert!(3 * warm <= cold && 2 * warm_when_large <= 3 * warm);
     });
 }

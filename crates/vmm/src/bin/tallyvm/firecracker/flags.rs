@@ -10,6 +10,7 @@ use tallyvm_api::{At, Fault, Lack, Setting};
 /// Stand in for Firecracker: serve its API, or boot from its config file
 #[derive(Parser)]
 #[command(name = "tallyvm")]
+#[group(skip)]
 pub struct Flags {
     /// Where to create the API's socket
     #[arg(long, value_name = "PATH", default_value = "/run/firecracker.socket")]
