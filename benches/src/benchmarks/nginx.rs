@@ -24,12 +24,22 @@ const PROFILED: &str = "perf record";
 /// What the thesis' bytes and requests per second work out to.
 const PAGE_SIZE: usize = 80_000;
 const NOBODY: u32 = 65534;
-const LOAD: Duration = Duration::from_secs(6);
-/// wrk runs on to its next multiple of 100 ms.
-const LAB_LOAD: Duration = Duration::from_millis(50);
+const REQUESTS: u64 = 200_000;
+const LAB_REQUESTS: u64 = 600;
 /// Has wrk mark the start and the end of its load on standard error.
 const SCRIPT: &str = r#"
-function init() io.stderr:write("\n") end
+function init(arguments)
+    left, text = tonumber(arguments[1]), wrk.format()
+    io.stderr:write("\n")
+end
+function request()
+    left = left - 1
+    if left == 0 then
+        wrk.thread:stop()
+        io.stderr:write("\n")
+    end
+    return text
+end
 function done(summary, latency)
     local errors = summary.errors
     local failed = errors.connect + errors.read + errors.write + errors.status + errors.timeout
@@ -40,8 +50,8 @@ end
 pub const BENCHMARK: Benchmark = Benchmark {
     title: "nginx under wrk, for each request",
     method: "wrk keeps 16 connections busy on the loopback interface, fetching 80 kB from one nginx \
-        process. Both share the one CPU. perf samples nginx's user-mode cycles at 4 kHz. A run takes 6 s, \
-        or in the lab 100 ms.",
+        process. Both share the one CPU. perf samples nginx's user-mode cycles at 4 kHz. A run is 200,000 \
+        requests, or in the lab 600.",
     programs: &[Program::Perf, Program::Nginx, Program::Wrk],
     published: &[
         Published {
@@ -153,6 +163,7 @@ fn load(gauge: &Gauge, port: u16) -> Result<(Sample, f64)> {
     let wrk = Command::new("wrk")
         .args("-t 1 -c 16 -d 1h -s wrk.lua".split(' '))
         .arg(format!("http://127.0.0.1:{port}/index.html"))
+        .args(["--", &gauge.scaled(REQUESTS, LAB_REQUESTS).to_string()])
         .stdout(Stdio::null())
         .stderr(Stdio::piped())
         .spawn();
@@ -161,11 +172,10 @@ fn load(gauge: &Gauge, port: u16) -> Result<(Sample, f64)> {
     let mut said = String::new();
     marks.read_line(&mut said)?;
     let start = gauge.now();
-    thread::sleep(gauge.scaled(LOAD, LAB_LOAD));
-    // SAFETY: The call touches no memory, and the child has not been reaped.
-    unsafe { libc::kill(wrk.0.id().cast_signed(), libc::SIGINT) };
     marks.read_line(&mut said)?;
     let whole = gauge.now() - start;
+    // SAFETY: The call touches no memory, and the child has not been reaped.
+    unsafe { libc::kill(wrk.0.id().cast_signed(), libc::SIGINT) };
     marks.read_to_string(&mut said)?;
 
     let numbers: Result<Vec<u64>, _> = said.split_whitespace().map(str::parse).collect();

@@ -184,6 +184,9 @@ pub fn installed_kernel(cache: &Cache, image: &str, modules: &str, to: &Path) ->
     fs::rename(root.join("usr/lib"), root.join("lib"))?;
     let release = fs::read_dir(root.join("lib/modules"))?.next();
     let release = release.context("Debian's kernel has no modules")??;
+    // The signed package has the same kernel under this name.
+    let image = release.path().join("vmlinuz");
+    fs::rename(image.with_extension("unsigned"), image)?;
     let mut depmod = Command::new(DEPMOD.0);
     depmod.arg("-b").arg(&root).arg(release.file_name()).run()?;
     let mut tar = Command::new("tar");

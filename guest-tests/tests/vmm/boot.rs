@@ -150,7 +150,7 @@ fn without_a_kernel_named_the_distributions_runs_a_program_with_its_modules() {
         sh(run).says(125, &["no kernel to boot", "--kernel"]);
         let archive = Image::DebianInstalled.path();
         sh(&format!("tar -xf {} -C /", archive.display())).succeeds();
-        let output = sh(run).output();
+        let output = sh(run).succeeds();
         for words in ["debian-kernel@", "vmw_vsock_virtio_transport "] {
             assert!(output.contains(words), "{output}");
         }

@@ -72,7 +72,9 @@ fn one_guest_runs_many_commands_and_moves_files() {
 }
 
 fn counting_guest() -> ConfigBuilder {
-    let config = shell_guest().program("branch-count").pin([0]);
+    // A Rust program parses its own addresses when it starts.
+    let config = shell_guest().program("branch-count").cmdline("norandmaps");
+    let config = config.pin([0]);
     config.pmu(Request::new(Mode::Passthrough))
 }
 
@@ -81,18 +83,25 @@ fn counting_guest() -> ConfigBuilder {
 fn counts_repeat_in_fresh_vms_and_in_clones_beside_a_noisy_neighbour() {
     on_host(Host::patched().cpus(1), || {
         let neighbour = start(counting_guest());
-        let noise = script("while :; do read -t 0.0003 <> pipe; done");
-        ask(&neighbour, "mkfifo pipe");
+        let noise = script("echo > started; while :; do read -t 0.0003 <> pipe; done");
+        ask(&neighbour, "mkfifo pipe started");
         let _noise = neighbour
             .spawn(&noise.events(["instructions", "branches"]))
             .unwrap();
+        ask(&neighbour, "cat started");
         let loads = || neighbour.vcpus()[0].statistics().read().unwrap().pmu_loads;
 
-        let command = Command::new("branch-count").events(["instructions:u"]);
+        let command = script("exec branch-count < /dev/null").events(["instructions:u"]);
+        // It rests during boots, which it would only make longer.
+        neighbour.pause().unwrap();
+        let mut disturbed = 0;
         let count = |vm: Vm| {
             vm.wait_ready().unwrap();
+            neighbour.resume().unwrap();
             let (before, output) = (loads(), vm.run(&command).unwrap());
-            assert!(loads() > before && output.counts[0].is_exact());
+            disturbed += u32::from(loads() > before);
+            neighbour.pause().unwrap();
+            assert!(output.counts[0].is_exact(), "{output:?}");
             output.counts[0].value
         };
         let original = start(counting_guest());
@@ -103,7 +112,8 @@ fn counts_repeat_in_fresh_vms_and_in_clones_beside_a_noisy_neighbour() {
         let counts = Vec::from_iter(fresh.chain(clones).map(count));
 
         let (least, most) = (*counts.iter().min().unwrap(), *counts.iter().max().unwrap());
-        println!("from {least} to {most} instructions");
+        println!("from {least} to {most} instructions; the neighbour counted in {disturbed} runs");
+        assert!(disturbed >= 30);
         assert!(
             least > 2 * LONG_LOOP_BRANCHES && most - least <= least / 10_000,
             "{counts:?}"

@@ -24,6 +24,7 @@ impl Shell {
 
     /// Runs a command that prints one line.
     pub fn ask(&mut self, command: &str) -> String {
+        println!("$ {command}");
         writeln!(self.0, "{command}").unwrap();
         let mut line = String::new();
         self.1.read_line(&mut line).unwrap();

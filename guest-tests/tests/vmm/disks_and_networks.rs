@@ -32,7 +32,7 @@ const WORKLOAD: &str = "set -e
     killall httpd";
 
 const INIT: &str = "#!/bin/sh
-    mount -t proc proc /proc; mount -t sysfs sysfs /sys; mount -t devtmpfs dev /dev
+    busybox mount -t proc proc /proc; mount -t sysfs sysfs /sys; mount -t devtmpfs dev /dev
     perf record -q -a -N -e instructions -c 100000 -o /perf.data sh /workload &&
         perf script -F comm -i /perf.data | sort | uniq -c
     mount -o remount,ro /

@@ -1,6 +1,9 @@
 //! The library is a good guest in its caller's process.
 
+use std::alloc::{GlobalAlloc, Layout, System};
 use std::os::fd::AsFd;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 use std::{env, fs, io, thread};
 
@@ -63,10 +66,31 @@ fn assert_leaves_nothing(work: impl FnOnce()) {
     }
 }
 
-fn heap_in_use() -> usize {
-    // SAFETY: the call only reads the allocator's statistics.
-    let heap = unsafe { libc::mallinfo2() };
-    heap.uordblks + heap.hblkhd
+/// Counts the bytes in use. The C library's own figure has its caches in it.
+struct Heap(AtomicUsize);
+
+#[global_allocator]
+static HEAP: Heap = Heap(AtomicUsize::new(0));
+
+// SAFETY: each call goes on to the system's allocator unchanged.
+unsafe impl GlobalAlloc for Heap {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        self.0.fetch_add(layout.size(), Relaxed);
+        // SAFETY: the caller's promises are the same.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        self.0.fetch_add(layout.size(), Relaxed);
+        // SAFETY: as above.
+        unsafe { System.alloc_zeroed(layout) }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        self.0.fetch_sub(layout.size(), Relaxed);
+        // SAFETY: as above.
+        unsafe { System.dealloc(block, layout) }
+    }
 }
 
 #[test]
@@ -133,11 +157,10 @@ fn two_hundred_rounds_and_sixteen_vms_at_once_leave_nothing_behind() {
             (0..count).for_each(|round| {
                 assert_eq!(ask(&clone(), &format!("echo {round}")), round.to_string())
             });
-            heap_in_use()
+            HEAP.0.load(Relaxed)
         };
         let (early, late) = (rounds(20), rounds(180));
-        // The smallest leak would be 32 bytes a round.
-        assert!(late < early + 180 * 32, "{early} {late}");
+        assert!(late < early + 180, "{early} {late}");
 
         let vms = [(); 16].map(|()| clone());
         thread::scope(|scope| {

@@ -86,8 +86,9 @@ fn record_names_the_functions_of_a_child_and_the_kernel_and_perf_agrees() {
                 .sum()
         };
         let in_loop = events_in("branch_count::main");
+        // The end of each PMI's handler counts towards the next sample.
         assert!(
-            in_loop.abs_diff(2 * LONG_LOOP_BRANCHES) <= 40_000,
+            in_loop.abs_diff(2 * LONG_LOOP_BRANCHES) <= 100_000,
             "{stacks}"
         );
         assert!(

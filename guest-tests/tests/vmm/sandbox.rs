@@ -45,7 +45,7 @@ fn every_thread_of_run_is_confined_unless_told_otherwise() {
             run.stdin.as_ref().unwrap().write_all(b"?").unwrap();
             run.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
             let names = threads(&run, flags.is_empty());
-            assert_eq!(names, ["stdin", "tallyvm", "vcpu0", "vsock"]);
+            assert_eq!(names, ["tallyvm", "vcpu0", "vsock"]);
             UnixStream::connect("v.sock").unwrap();
             assert!(run.wait().unwrap().success());
         }

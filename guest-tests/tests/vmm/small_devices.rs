@@ -9,13 +9,13 @@ use std::{env, thread};
 use tallyvm::{Balloon, BalloonStatistics, Config, Entropy, TokenBucket, Vm, Vsock};
 use tallyvm_guest_tests::on_host;
 
-use crate::amd;
 use crate::conversation::Shell;
+use crate::intel;
 use crate::library::status_field;
 
 #[test]
 fn linux_uses_vsock_entropy_and_the_balloon() {
-    on_host(amd(), || {
+    on_host(intel(), || {
         let mut vsock = Vsock::new("v.sock");
         vsock.guest_cid = 1234;
         let mut entropy = Entropy::default();
