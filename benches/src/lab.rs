@@ -19,7 +19,7 @@ use crate::site;
 /// Room for 16 guests.
 const MEMORY_MIB: u32 = 2048;
 /// Real time for one boot, on a machine that may be busy with other things.
-const TIMEOUT: Duration = Duration::from_secs(3600);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(3600);
 
 fn host_for(mode: Mode) -> HostKind {
     match mode {

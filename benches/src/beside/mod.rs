@@ -37,6 +37,7 @@ pub fn run(firecracker: &Path) -> Result<String> {
     let mut run = Run::new(["bench-runner", "--errand", "--firecracker=/bin/firecracker"]);
     // The kernel that Firecracker's users have. The meter counts one CPU, so all work must be there.
     (run.host, run.cpus) = (HostKind::Emulated, 1);
+    run.timeout = crate::lab::TIMEOUT;
     run.placed_files.extend([
         ("/bin/bench-runner".into(), env::current_exe()?),
         ("/bin/firecracker".into(), firecracker.into()),
