@@ -25,7 +25,7 @@ const PROFILED: &str = "perf record";
 const PAGE_SIZE: usize = 80_000;
 const NOBODY: u32 = 65534;
 const REQUESTS: u64 = 200_000;
-const LAB_REQUESTS: u64 = 2400;
+const LAB_REQUESTS: u64 = 600;
 /// Has wrk mark the start and the end of its load on standard error.
 const SCRIPT: &str = r#"
 function init(arguments)
@@ -51,7 +51,7 @@ pub const BENCHMARK: Benchmark = Benchmark {
     title: "nginx under wrk, for each request",
     method: "wrk keeps 16 connections busy on the loopback interface, fetching 80 kB from one nginx \
         process. Both share the one CPU. perf samples nginx's user-mode cycles at 4 kHz. A run is 200,000 \
-        requests, or in the lab 2,400.",
+        requests, or in the lab 600.",
     programs: &[Program::Perf, Program::Nginx, Program::Wrk],
     published: &[
         Published {
