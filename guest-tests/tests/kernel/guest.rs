@@ -95,6 +95,7 @@ pub fn end() -> ! {
 }
 
 /// Exits to userspace, which runs the closure that the VM was started with.
+#[inline(always)]
 pub fn call_vmm() {
     // SAFETY: the VMM changes none of the guest's registers.
     unsafe { asm!("out dx, al", in("dx") VMM_PORT) };
@@ -111,6 +112,7 @@ pub fn hypercall(mut number: u64) -> i64 {
     number.cast_signed()
 }
 
+#[inline(always)]
 pub fn rdmsr(msr: u32) -> u64 {
     let (low, high): (u32, u32);
     // SAFETY: RDMSR writes only the two registers named.
@@ -118,6 +120,7 @@ pub fn rdmsr(msr: u32) -> u64 {
     u64::from(high) << 32 | u64::from(low)
 }
 
+#[inline(always)]
 pub fn wrmsr(msr: u32, value: u64) {
     // SAFETY: routines write only PMU and APIC registers, which touch no memory.
     unsafe { asm!("wrmsr", in("ecx") msr, in("rax") value, in("rdx") value >> 32) };

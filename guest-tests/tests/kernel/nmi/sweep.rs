@@ -14,7 +14,7 @@ use tallyvm_vpmu::Policy;
 use super::hooks::Sender;
 use super::sampling::*;
 use super::timer::{self, Timer};
-use super::watch::only_unmask;
+use super::watch::{clear_and_leave, only_unmask};
 use super::with_policy;
 use crate::apic::{self, AS_NMI, LVTPC, MASKED};
 use crate::bare_vm::BareVm;
@@ -145,10 +145,7 @@ extern "C" fn around_calling_the_vmm(mailbox: &Mailbox) {
 extern "C" fn around_clearing_and_calling_the_vmm(mailbox: &Mailbox) {
     prepare(mailbox, only_unmask);
     each_round(mailbox, |random, skid| {
-        let leave = || {
-            mailbox.check(claim(mailbox).into(), 1);
-            call_vmm();
-        };
+        let leave = || clear_and_leave(mailbox);
         let overflow = || overflow_before(random, skid + MARGIN, 1, leave);
         expect(mailbox, &mailbox.nmis, 1, overflow);
     });

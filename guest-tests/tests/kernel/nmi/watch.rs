@@ -2,7 +2,10 @@
 //!
 //! The vCPU then leaves its CPU without waiting, and KVM watches the LVTPC instead.
 
+use std::sync::atomic::Ordering::SeqCst;
+
 use tallyvm_guest_tests::pmu::event::{self, BRANCHES, Event, Target};
+use tallyvm_guest_tests::pmu::msr::{GLOBAL_CTRL, GLOBAL_STATUS, GLOBAL_STATUS_RESET};
 use tallyvm_guest_tests::pmu::pin_thread;
 use tallyvm_vpmu::Policy;
 
@@ -12,7 +15,7 @@ use super::skid::{
 };
 use super::{finish_after, options};
 use crate::bare_vm::BareVm;
-use crate::guest::{Mailbox, call_vmm};
+use crate::guest::{Mailbox, call_vmm, rdmsr, wrmsr};
 use crate::{GUEST_CPU, Outcome, TEST_CPU};
 
 /// A handler for a guest that claims its overflows elsewhere.
@@ -20,12 +23,20 @@ pub extern "C" fn only_unmask(_: &Mailbox) {
     unmask();
 }
 
+/// Claims an overflow and exits, in so few instructions that even a short skid outlasts them.
+#[inline(always)]
+pub fn clear_and_leave(mailbox: &Mailbox) {
+    let status = rdmsr(GLOBAL_STATUS);
+    wrmsr(GLOBAL_CTRL, 0);
+    wrmsr(GLOBAL_STATUS_RESET, 1);
+    call_vmm();
+    mailbox.check(status & 1, 1);
+    mailbox.pmis.fetch_add(1, SeqCst);
+}
+
 extern "C" fn clear_and_call_the_vmm(mailbox: &Mailbox) {
     prepare(mailbox, only_unmask);
-    overflow_and(mailbox, || {
-        mailbox.check(claim(mailbox).into(), 1);
-        call_vmm();
-    });
+    overflow_and(mailbox, || clear_and_leave(mailbox));
 }
 
 pub fn while_the_vmm_sleeps() -> Outcome {
