@@ -7,7 +7,7 @@ use tallyvm::{Config, DEFAULT_BOOT_ARGS, Exit, Vm};
 use tallyvm_guest_tests::{Image, on_host};
 
 use crate::library::{ask, shell_guest, start};
-use crate::shell::make_initrd_with;
+use crate::shell::make_initrd_that_signals;
 use crate::{amd, intel};
 
 #[test]
@@ -35,12 +35,7 @@ fn a_kernel_without_acpi_finds_its_threads_and_devices() {
 #[test]
 fn a_guest_signals_its_boot_and_reboots_on_ctrl_alt_del() {
     on_host(amd().image(Image::Debian), || {
-        make_initrd_with(
-            "busybox mount -t devtmpfs dev /dev
-            until busybox grep -q kbd /proc/bus/input/devices; do busybox sleep 0.1; done
-            for byte in 122 123; do busybox devmem 0xc0000000 8 $byte; done
-            busybox sleep 1000",
-        );
+        make_initrd_that_signals([122, 123]);
         let config = Config::builder(Image::Debian.path())
             .initrd("initrd")
             .boot_args(DEFAULT_BOOT_ARGS)

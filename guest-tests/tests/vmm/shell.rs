@@ -24,6 +24,17 @@ pub fn make_initrd_with(script: &str) {
     .output();
 }
 
+/// Makes `initrd`, whose init waits for the keyboard, writes `bytes` to the boot timer, and sleeps.
+pub fn make_initrd_that_signals(bytes: [u8; 2]) {
+    let [first, second] = bytes;
+    make_initrd_with(&format!(
+        "busybox mount -t devtmpfs dev /dev
+        until busybox grep -q kbd /proc/bus/input/devices; do busybox sleep 0.1; done
+        for byte in {first} {second}; do busybox devmem 0xc0000000 8 $byte; done
+        busybox sleep 1000"
+    ));
+}
+
 /// Makes `initrd`, whose init is `program`, a name on `PATH`, with its libraries.
 pub fn make_initrd_of(program: &str) {
     sh(&format!(

@@ -23,7 +23,7 @@ use tallyvm_guest_tests::{Image, on_host, sh};
 use super::{PATIENCE, wait_until};
 use crate::amd;
 use crate::host_side::{make_root_disk, make_tap, with_e2fsprogs};
-use crate::shell::make_initrd_with;
+use crate::shell::make_initrd_that_signals;
 
 type Vm = fctools::vm::Vm<UnrestrictedVmmExecutor, DirectProcessSpawner, TokioRuntime>;
 
@@ -290,12 +290,7 @@ fn fctools_configures_boots_pauses_resumes_and_stops_a_vm() {
 #[test]
 fn fctools_boots_debians_kernel_from_a_config_file_and_stops_it_gracefully() {
     on_host(amd().image(Image::Debian), || {
-        make_initrd_with(
-            "busybox mount -t devtmpfs dev /dev
-            until busybox grep -q kbd /proc/bus/input/devices; do busybox sleep 0.1; done
-            for time in 1 2; do busybox devmem 0xc0000000 8 123; done
-            busybox sleep 1000",
-        );
+        make_initrd_that_signals([123, 123]);
         block_on(async {
             let mut files = Files::new();
             let mut data = files.machine(Image::Debian.path());
