@@ -19,7 +19,7 @@ use crate::site;
 /// Room for 16 guests.
 const MEMORY_MIB: u32 = 2048;
 /// Real time for one boot, on a machine that may be busy with other things.
-pub(crate) const TIMEOUT: Duration = Duration::from_secs(3600);
+const TIMEOUT: Duration = Duration::from_secs(3600);
 
 fn host_for(mode: Mode) -> HostKind {
     match mode {
@@ -66,7 +66,6 @@ fn errand(mode: Mode) -> Result<Run> {
     let mut run = Run::new(["bench-runner", "--errand", &format!("--mode={mode}")]);
     run.host = host_for(mode);
     run.memory_mib = MEMORY_MIB;
-    run.timeout = TIMEOUT;
     let bin = Path::new("/bin");
     (run.placed_files).insert(bin.join("bench-runner"), env::current_exe()?);
     (run.placed_files).insert(bin.join("bench-probe"), site::probe()?);
@@ -74,10 +73,11 @@ fn errand(mode: Mode) -> Result<Run> {
 }
 
 /// Carries out `run`, which must succeed. Returns its output.
-pub(crate) fn output_of(lab: &Lab, run: &Run, progress: &Progress) -> Result<Vec<u8>> {
+pub(crate) fn output_of(lab: &Lab, mut run: Run, progress: &Progress) -> Result<Vec<u8>> {
+    run.timeout = TIMEOUT;
     let mut output = Vec::new();
     let mut messages = Messages(Vec::new(), progress);
-    let outcome = lab.run(run, &mut output, &mut messages)?;
+    let outcome = lab.run(&run, &mut output, &mut messages)?;
     ensure!(
         outcome.code == 0,
         "the runner failed on the simulated host, whose logs are in {}",
@@ -87,7 +87,7 @@ pub(crate) fn output_of(lab: &Lab, run: &Run, progress: &Progress) -> Result<Vec
 }
 
 fn boot(lab: &Lab, run: Run, progress: &Progress) -> Result<Results> {
-    let mut results = Results::from_json(&output_of(lab, &run, progress)?)?;
+    let mut results = Results::from_json(&output_of(lab, run, progress)?)?;
     for boot in &mut results.boots {
         // The simulator's date is fixed.
         boot.date = results::now();

@@ -37,13 +37,12 @@ pub fn run(firecracker: &Path) -> Result<String> {
     let mut run = Run::new(["bench-runner", "--errand", "--firecracker=/bin/firecracker"]);
     // The kernel that Firecracker's users have. The meter counts one CPU, so all work must be there.
     (run.host, run.cpus) = (HostKind::Emulated, 1);
-    run.timeout = crate::lab::TIMEOUT;
     run.placed_files.extend([
         ("/bin/bench-runner".into(), env::current_exe()?),
         ("/bin/firecracker".into(), firecracker.into()),
         (guest::ROOT_DISK.into(), root_disk),
     ]);
-    let report = crate::lab::output_of(&lab, &run, &Progress::new(2 * RUNS))?;
+    let report = crate::lab::output_of(&lab, run, &Progress::new(2 * RUNS))?;
     Ok(String::from_utf8(report)?)
 }
 
