@@ -11,6 +11,7 @@ use std::time::Duration;
 use std::{io, thread};
 
 use anyhow::{Context, Result, bail, ensure};
+use tallyvm_guest_tests::pmu::schedule;
 
 use super::{Benchmark, Published, THESIS, THESIS_MODES};
 use crate::figure::{Figure, Quantity, Sample};
@@ -25,7 +26,10 @@ const PROFILED: &str = "perf record";
 const PAGE_SIZE: usize = 80_000;
 const NOBODY: u32 = 65534;
 const REQUESTS: u64 = 200_000;
-const LAB_REQUESTS: u64 = 600;
+const LAB_REQUESTS: u64 = 300;
+const CONNECTIONS: u32 = 16;
+/// With more, how requests fall into batches changes a short run's cost by more than profiling does.
+const LAB_CONNECTIONS: u32 = 1;
 /// Has wrk mark the start and the end of its load on standard error.
 const SCRIPT: &str = r#"
 function init(arguments)
@@ -51,7 +55,7 @@ pub const BENCHMARK: Benchmark = Benchmark {
     title: "nginx under wrk, for each request",
     method: "wrk keeps 16 connections busy on the loopback interface, fetching 80 kB from one nginx \
         process. Both share the one CPU. perf samples nginx's user-mode cycles at 4 kHz. A run is 200,000 \
-        requests, or in the lab 600.",
+        requests. In the lab it is 300, on one connection, and a process that wakes waits for the other to block.",
     programs: &[Program::Perf, Program::Nginx, Program::Wrk],
     published: &[
         Published {
@@ -90,8 +94,14 @@ pub const BENCHMARK: Benchmark = Benchmark {
 
 fn measure(gauge: &Gauge) -> Result<Vec<Figure>> {
     bring_up_loopback().context("cannot bring up the loopback interface")?;
+    if gauge.is_simulated {
+        // No waking preempts, so that every request takes the same two context switches.
+        schedule(libc::SCHED_BATCH, 0);
+    }
     let (nginx, port) = serve()?;
     fs::write("wrk.lua", SCRIPT)?;
+    // The first load pays for pages that the later ones find ready.
+    load(gauge, port)?;
     let run = |latencies: &mut Vec<_>| {
         let (each, latency) = load(gauge, port)?;
         latencies.push(Sample::default().with(Quantity::Nanoseconds, latency));
@@ -161,7 +171,8 @@ fn serve() -> Result<(Running, u16)> {
 /// What one request takes, and its mean latency in nanoseconds.
 fn load(gauge: &Gauge, port: u16) -> Result<(Sample, f64)> {
     let wrk = Command::new("wrk")
-        .args("-t 1 -c 16 -d 1h -s wrk.lua".split(' '))
+        .args("-t 1 -d 1h -s wrk.lua -c".split(' '))
+        .arg(gauge.scaled(CONNECTIONS, LAB_CONNECTIONS).to_string())
         .arg(format!("http://127.0.0.1:{port}/index.html"))
         .args(["--", &gauge.scaled(REQUESTS, LAB_REQUESTS).to_string()])
         .stdout(Stdio::null())
