@@ -1,86 +1,157 @@
 //! Turns the rules into a program for seccomp.
+//!
+//! The kernel translates each new filter, and runs it once for every call that exists. With the
+//! lists that seccompiler would make, that is over a third of a restore, so this is a short search.
 
 use std::collections::BTreeMap;
+use std::mem::offset_of;
+use std::num::TryFromIntError;
 
-use libc::{BPF_ABS, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W};
-use seccompiler::SeccompCmpOp::{Eq, MaskedEq};
-use seccompiler::{
-    BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCondition, SeccompFilter,
-    SeccompRule, TargetArch, sock_filter,
-};
+use libc::{BPF_ABS, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W, seccomp_data};
+use libc::{SECCOMP_RET_ALLOW, SECCOMP_RET_ERRNO, SECCOMP_RET_KILL_PROCESS, SECCOMP_RET_TRAP};
+use seccompiler::{BpfProgram, sock_filter};
 use syscalls::Sysno;
 
 use super::Role;
 use super::rules::{self, Rule};
 
-/// By its number, the rules of which one must hold for a call to be allowed, if it has any.
-type Calls = BTreeMap<i64, Vec<SeccompRule>>;
+const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
 
-const FEW: usize = 4;
+/// What becomes of a call.
+#[derive(PartialEq)]
+enum Verdict {
+    Always(u32),
+    /// It is allowed if one of these holds.
+    If(Vec<Condition>),
+}
 
-pub fn compile(roles: &[Role]) -> Result<BpfProgram, BackendError> {
-    let mut calls = Calls::new();
-    let mut unconditional = Vec::new();
+/// A jump that compares an argument, and whether it is taken for a call that is allowed.
+#[derive(PartialEq)]
+struct Condition {
+    argument: u8,
+    comparison: u32,
+    operand: u32,
+    allows_if: bool,
+}
+
+/// Fails if a jump would be too long, which the tests rule out.
+pub fn compile(roles: &[Role]) -> Result<BpfProgram, TryFromIntError> {
+    // Each range of numbers lasts until the next starts.
+    let mut ranges = vec![(0, Verdict::Always(SECCOMP_RET_TRAP))];
+    for (call, verdict) in verdicts(roles)? {
+        let call = call.cast_unsigned();
+        ranges.pop_if(|(start, _)| *start == call);
+        ranges.extend([
+            (call, verdict),
+            (call + 1, Verdict::Always(SECCOMP_RET_TRAP)),
+        ]);
+    }
+    ranges.dedup_by(|(_, later), (_, earlier)| later == earlier);
+
+    let mut program = vec![
+        load(offset_of!(seccomp_data, arch))?,
+        jump(BPF_JEQ, AUDIT_ARCH_X86_64, 1, 0),
+        finish(SECCOMP_RET_KILL_PROCESS),
+        load(offset_of!(seccomp_data, nr))?,
+    ];
+    search(&ranges, Sysno::last().id().cast_unsigned(), &mut program)?;
+    Ok(program)
+}
+
+/// By number, for all calls that do not simply trap.
+fn verdicts(roles: &[Role]) -> Result<BTreeMap<i32, Verdict>, TryFromIntError> {
+    let mut verdicts = BTreeMap::new();
     for rule in rules::of(roles) {
-        let unsigned = |value: i32| u64::from(value.cast_unsigned());
-        let (call, index, comparison, value) = match rule {
+        let (call, argument, comparison, operand) = match rule {
             Rule::Any(call) => {
-                unconditional.push((call.id().into(), Vec::new()));
+                verdicts.insert(call.id(), Verdict::Always(SECCOMP_RET_ALLOW));
                 continue;
             }
-            Rule::With(call, index, value) => (call, index, Eq, unsigned(value)),
-            Rule::Without(call, index, bits) => (call, index, MaskedEq(unsigned(bits)), 0),
-            Rule::OnSelf(call) => (call, 0, Eq, std::process::id().into()),
-            Rule::Ioctl(request) => (Sysno::ioctl, 1, Eq, request()),
+            Rule::With(call, index, value) => (call, index, BPF_JEQ, value.cast_unsigned()),
+            Rule::Without(call, index, bits) => (call, index, BPF_JSET, bits.cast_unsigned()),
+            Rule::OnSelf(call) => (call, 0, BPF_JEQ, std::process::id()),
+            Rule::Ioctl(request) => (Sysno::ioctl, 1, BPF_JEQ, request().try_into()?),
+        };
+        if let Verdict::If(conditions) = verdicts.entry(call.id()).or_insert(Verdict::If(vec![])) {
+            let condition = Condition {
+                argument,
+                comparison,
+                operand,
+                allows_if: comparison == BPF_JEQ,
+            };
+            // A caller may name a role any number of times.
+            if !conditions.contains(&condition) {
+                conditions.push(condition);
+            }
+        }
+    }
+    for (call, errno) in rules::REFUSED_QUIETLY {
+        let refusal = Verdict::Always(SECCOMP_RET_ERRNO | errno.cast_unsigned());
+        verdicts.entry(call.id()).or_insert(refusal);
+    }
+    Ok(verdicts)
+}
+
+/// Halves the numbers up to `end`, not the ranges, so that the wide ones take few steps.
+fn search(
+    ranges: &[(u32, Verdict)],
+    end: u32,
+    program: &mut BpfProgram,
+) -> Result<(), TryFromIntError> {
+    if let [(_, verdict)] = ranges {
+        return decide(verdict, program);
+    }
+    let middle = ranges[0].0.midpoint(end);
+    let split = ranges.partition_point(|(start, _)| *start <= middle);
+    let (lower, upper) = ranges.split_at(split.clamp(1, ranges.len() - 1));
+    let (boundary, fork) = (upper[0].0, program.len());
+    program.push(jump(BPF_JGE, boundary, 0, 0));
+    search(lower, boundary, program)?;
+    program[fork].jt = (program.len() - fork - 1).try_into()?;
+    search(upper, end, program)
+}
+
+fn decide(verdict: &Verdict, program: &mut BpfProgram) -> Result<(), TryFromIntError> {
+    let conditions = match verdict {
+        &Verdict::Always(action) => {
+            program.push(finish(action));
+            return Ok(());
+        }
+        Verdict::If(conditions) => conditions,
+    };
+    for (index, condition) in conditions.iter().enumerate() {
+        let to_allow = u8::try_from(2 * (conditions.len() - index) - 1)?;
+        let (if_true, if_false) = match condition.allows_if {
+            true => (to_allow, 0),
+            false => (0, to_allow),
         };
         // The kernel reads only the low half of each of these arguments.
-        let condition = SeccompCondition::new(index, SeccompCmpArgLen::Dword, comparison, value)?;
-        let alternatives = calls.entry(call.id().into()).or_default();
-        alternatives.push(SeccompRule::new(vec![condition])?);
+        let offset = offset_of!(seccomp_data, args) + 8 * usize::from(condition.argument);
+        let test = jump(condition.comparison, condition.operand, if_true, if_false);
+        program.extend([load(offset)?, test]);
     }
-    calls.extend(unconditional);
-
-    let refused = (rules::REFUSED_QUIETLY.iter())
-        .map(|&(call, errno)| (call.id().into(), errno))
-        .filter(|(call, _)| !calls.contains_key(call))
-        .collect();
-    let load_number = instruction(BPF_LD | BPF_W | BPF_ABS, 0, 0);
-    Ok([vec![load_number], search(calls, refused)?].concat())
+    program.extend([SECCOMP_RET_TRAP, SECCOMP_RET_ALLOW].map(finish));
+    Ok(())
 }
 
-/// Halves the calls until few are left for seccompiler, which tries them one by one. The kernel
-/// runs a new filter once for each call that exists, so a long list would slow every start.
-fn search(mut allowed: Calls, mut refused: BTreeMap<i64, i32>) -> Result<BpfProgram, BackendError> {
-    if allowed.len() > FEW
-        && let Some(&middle) = allowed.keys().nth(allowed.len() / 2)
-    {
-        let upper = search(allowed.split_off(&middle), refused.split_off(&middle))?;
-        let lower = search(allowed, refused)?;
-        let if_upper = instruction(BPF_JMP | BPF_JGE | BPF_K, middle, 1);
-        let skip_lower = instruction(BPF_JMP | BPF_JA, lower.len() as i64, 0);
-        return Ok([vec![if_upper, skip_lower], lower, upper].concat());
-    }
-    // A filter of seccompiler's has no room for this third outcome.
-    let refusals = refused.into_iter().flat_map(|(call, errno)| {
-        let outcome = u32::from(SeccompAction::Errno(errno.cast_unsigned()));
-        [
-            instruction(BPF_JMP | BPF_JEQ | BPF_K, call, 1),
-            instruction(BPF_RET | BPF_K, outcome.into(), 0),
-        ]
-    });
-    let (otherwise, allow) = (SeccompAction::Trap, SeccompAction::Allow);
-    let filter = SeccompFilter::new(allowed, otherwise, allow, TargetArch::x86_64)?;
-    Ok(refusals.chain(BpfProgram::try_from(filter)?).collect())
+fn load(offset: usize) -> Result<sock_filter, TryFromIntError> {
+    let offset = offset.try_into()?;
+    Ok(instruction(BPF_LD | BPF_W | BPF_ABS, offset, 0, 0))
 }
 
-#[expect(clippy::cast_possible_truncation, reason = "all values fit")]
-fn instruction(code: u32, operand: i64, skipped_if_false: u8) -> sock_filter {
-    sock_filter {
-        code: code as u16,
-        jt: 0,
-        jf: skipped_if_false,
-        k: operand as u32,
-    }
+/// The last two say how many instructions it skips.
+fn jump(comparison: u32, operand: u32, if_true: u8, if_false: u8) -> sock_filter {
+    instruction(BPF_JMP | comparison, operand, if_true, if_false)
+}
+
+fn finish(action: u32) -> sock_filter {
+    instruction(BPF_RET, action, 0, 0)
+}
+
+fn instruction(code: u32, k: u32, jt: u8, jf: u8) -> sock_filter {
+    #[expect(clippy::cast_possible_truncation, reason = "a code is one byte")]
+    let code = code as u16;
+    sock_filter { code, jt, jf, k }
 }
 
 #[cfg(test)]
