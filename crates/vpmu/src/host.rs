@@ -3,6 +3,7 @@
 use std::arch::x86_64::{__cpuid, __cpuid_count};
 use std::fs;
 use std::path::Path;
+use std::sync::OnceLock;
 
 use kvm_bindings::{
     CpuId, KVM_CAP_PMU_CAPABILITY, KVM_CAP_PMU_EVENT_MASKED_EVENTS, KVM_MAX_CPUID_ENTRIES,
@@ -11,7 +12,7 @@ use kvm_ioctls::Kvm;
 
 use crate::event::Catalogue;
 use crate::filter::KvmFilter;
-use crate::nmi::host::{Cpus, Facts, Verdict};
+use crate::nmi::host::{Cpus, Facts, Verdict, watchdog_is_on};
 use crate::uapi::{
     self, KVM_PMU_PASSTHROUGH_ENABLE, KVM_PMU_PASSTHROUGH_LBR, KVM_PMU_PASSTHROUGH_NMI,
     KVM_PMU_PASSTHROUGH_NMI_ON_DEMAND, KVM_PMU_PASSTHROUGH_SUBSET,
@@ -48,7 +49,9 @@ pub struct Host {
     /// The `KVM_PMU_PASSTHROUGH_*` flags that KVM supports.
     flags: u32,
     lbr: lbr::Support,
-    nmi: Facts,
+    has_watchdog: bool,
+    /// Gathered when first needed, since most starts do without.
+    nmi: OnceLock<Facts>,
 }
 
 impl Host {
@@ -69,7 +72,8 @@ impl Host {
             has_filter: kvm.check_extension_raw(KVM_CAP_PMU_EVENT_MASKED_EVENTS.into()) > 0,
             flags,
             lbr: lbr::Support::probe(kvm, is_intel, flags),
-            nmi: Facts::gather(flags & KVM_PMU_PASSTHROUGH_NMI != 0),
+            has_watchdog: watchdog_is_on(),
+            nmi: OnceLock::new(),
         }
     }
 
@@ -80,7 +84,8 @@ impl Host {
 
     /// Whether this host is fit for NMI passthrough: on which CPUs, or why not.
     pub fn nmi_verdict(&self) -> Verdict {
-        self.nmi.judge()
+        let is_offered = self.flags & KVM_PMU_PASSTHROUGH_NMI != 0;
+        self.nmi.get_or_init(|| Facts::gather(is_offered)).judge()
     }
 
     /// Decides how to meet `request`.
@@ -122,7 +127,7 @@ impl Host {
             Mode::Kvm if self.has_mediated_pmu => (Backend::Mediated, None),
             Mode::Kvm => (
                 Backend::Emulated,
-                self.nmi.has_watchdog.then_some(WATCHDOG_HOLDS_A_COUNTER),
+                self.has_watchdog.then_some(WATCHDOG_HOLDS_A_COUNTER),
             ),
             Mode::Passthrough if has_passthrough => (Backend::Passthrough, None),
             Mode::Passthrough if !self.has_mediated_pmu && !self.has_sysfs => {
@@ -235,7 +240,8 @@ mod tests {
             has_filter: true,
             flags: 0,
             lbr: lbr::Support::NotIntel,
-            nmi: Facts::default(),
+            has_watchdog: false,
+            nmi: Facts::default().into(),
         }
     }
 
