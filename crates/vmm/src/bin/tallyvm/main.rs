@@ -32,6 +32,15 @@ const FAILED: u8 = 125;
 const CANNOT_RUN: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
+/// Takes the place of glibc's, which parses `/proc/self/maps`: a tenth of the way to the API's socket.
+/// Rust's runtime asks only so that it can name a stack overflow, which is a plain `SIGSEGV` without.
+#[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+// SAFETY: the signature is glibc's, and its callers must expect an error.
+#[unsafe(no_mangle)]
+extern "C" fn pthread_getattr_np(_: libc::pthread_t, _: *mut libc::pthread_attr_t) -> libc::c_int {
+    libc::ENOSYS
+}
+
 fn main() -> ExitCode {
     sandbox::report_violations();
     if firecracker::is_meant() {

@@ -1,8 +1,10 @@
 //! Firecracker's command line.
 
+use std::env;
+use std::mem::ManuallyDrop;
 use std::path::PathBuf;
 
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches, Parser};
 use tallyvm_api::log::Level;
 use tallyvm_api::model::{Logger, MetricsOutput};
 use tallyvm_api::{At, Fault, Lack, Setting};
@@ -83,6 +85,13 @@ pub struct Flags {
 }
 
 impl Flags {
+    /// As `try_parse`, but the parser is never freed, which would hold up the API's socket.
+    pub fn of_this_process() -> Result<Self, clap::Error> {
+        let mut parser = ManuallyDrop::new(Self::command());
+        let matches = parser.try_get_matches_from_mut(env::args_os())?;
+        Self::from_arg_matches_mut(&mut ManuallyDrop::new(matches))
+    }
+
     pub fn refuse_what_we_lack(&self) -> Result<(), Fault> {
         let refuse = |is_given, flag, lack: Lack| match is_given {
             true => Err(lack).at(flag),

@@ -15,7 +15,6 @@ use std::io::{self, ErrorKind, Write};
 use std::path::Path;
 use std::time::Duration;
 
-use clap::Parser;
 use tallyvm::{Exit, Snapshot, Vm};
 use tallyvm_api::log::{Level, PROCESS, one_line};
 use tallyvm_api::{At, ConfigFile, FIRECRACKER_VERSION, Fault, Server};
@@ -49,7 +48,7 @@ pub fn is_meant() -> bool {
 
 /// Returns the exit code.
 pub fn main() -> u8 {
-    let flags = match Flags::try_parse() {
+    let flags = match Flags::of_this_process() {
         Ok(flags) => flags,
         Err(usage) => {
             _ = usage.print();
