@@ -15,6 +15,7 @@ use super::vmm::{SOCKET, Vmm};
 const PATIENCE: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_micros(20);
 const ATTEMPTS: usize = 10_000;
+const LONGEST_START_US: u64 = 4096;
 
 /// Has this thread run the moment that it is woken.
 pub fn urgently<T>(work: impl FnOnce() -> T) -> T {
@@ -48,13 +49,28 @@ pub fn request(mut socket: UnixStream, line: &str, body: &str) -> Result<Reading
     Ok(answered)
 }
 
+/// Finds the shortest wait after which one try succeeds. Retries would cost a quarter as much as the
+/// start, and round it up by as much as a tenth.
+fn start_to_socket(vmm: &Vmm) -> Result<Reading> {
+    let (mut too_short, mut enough, mut spent) = (0_u64, LONGEST_START_US, None);
+    while enough - too_short > 1 {
+        let wait = too_short.midpoint(enough);
+        let (_running, start) = vmm.start(&[])?;
+        thread::sleep(Duration::from_micros(wait));
+        match UnixStream::connect(SOCKET) {
+            Ok(_) => (enough, spent) = (wait, Some(Reading::now() - start)),
+            Err(_) => too_short = wait,
+        }
+    }
+    spent.context("it does not listen")
+}
+
 pub fn measure(vmm: &Vmm) -> Result<Vec<Figure>> {
+    let to_socket = start_to_socket(vmm)?;
     let (_running, start) = vmm.start(&[])?;
-    let socket = connect()?;
-    let connected = Reading::now();
-    let answered = request(socket, "GET /machine-config", "")?;
+    let answered = request(connect()?, "GET /machine-config", "")?;
     Ok(vec![
-        Figure::instructions("start to API socket", connected - start),
+        Figure::instructions("start to API socket", to_socket),
         Figure::instructions("start to the API's first answer", answered - start),
     ])
 }
