@@ -39,6 +39,12 @@ fn mount_root_disk(flags: u64) -> io::Result<()> {
     for kind in &kinds {
         match sys::mount(ROOT_DISK, NEW_ROOT, kind, flags | MS_SILENT) {
             Err(error) if error.kind() == io::ErrorKind::InvalidInput => {}
+            Err(error) if error.kind() == io::ErrorKind::ReadOnlyFilesystem => {
+                return Err(io::Error::other(
+                    "cannot mount the root disk read-only, as it was not unmounted cleanly; \
+                     check the image with fsck, or run it once writable",
+                ));
+            }
             result => return result.map_err(because("cannot mount the root disk")),
         }
     }

@@ -112,6 +112,12 @@ fn a_program_runs_on_a_root_disk() {
         sh("tallyvm run --rootfs root.ext4 -- absent").says(127, &["absent: program not found"]);
         sh("truncate -s 1M blank; tallyvm run --rootfs blank -- true")
             .says(125, &["cannot mount the root disk", "ext4"]);
+
+        let power_cut = "tallyvm run --rootfs root.ext4 -- sh -c 'poweroff -f'";
+        sh(&format!(
+            "{power_cut}; tallyvm run --rootfs root.ext4,ro -- true"
+        ))
+        .says(125, &["not unmounted cleanly", "fsck"]);
     });
 }
 
