@@ -1,6 +1,7 @@
 //! The harness itself: a test passes only if its closure ran and passed on the host it asked for.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
 use std::process::Command;
 use std::{env, fs};
 
@@ -24,7 +25,9 @@ fn closure_has_what_it_asked_for_and_returns_a_value() {
         .image(Image::BzImage);
     let manifest = on_host(host, || {
         assert!(in_lab());
-        assert_eq!(fs::read_dir(".").unwrap().count(), 0);
+        // The checkout may have the working directory's path.
+        let mut entries = fs::read_dir(env::current_dir().unwrap()).unwrap();
+        assert!(entries.all(|entry| Path::new(MANIFEST).starts_with(entry.unwrap().path())));
         assert_eq!(
             &fs::read(Image::BzImage.path()).unwrap()[0x202..0x206],
             b"HdrS"
