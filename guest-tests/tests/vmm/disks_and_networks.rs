@@ -113,7 +113,7 @@ fn a_program_runs_on_a_root_disk() {
         sh("truncate -s 1M blank; tallyvm run --rootfs blank -- true")
             .says(125, &["cannot mount the root disk", "ext4"]);
 
-        let power_cut = "tallyvm run --rootfs root.ext4 -- sh -c 'poweroff -f'";
+        let power_cut = "tallyvm run --rootfs root.ext4 -- sh -c 'poweroff -f' 2> /dev/null";
         sh(&format!(
             "{power_cut}; tallyvm run --rootfs root.ext4,ro -- true"
         ))
