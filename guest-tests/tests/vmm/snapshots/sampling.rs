@@ -1,13 +1,16 @@
 //! A snapshot in the middle of `perf record` loses no count, and its clones go on sampling.
 
+use std::fs::File;
 use std::io::Write;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 use std::{array, thread};
 
-use tallyvm::Vm;
+use rustix::fs::{SeekFrom, seek};
 use tallyvm::pmu::{Mode, Policy, Request};
+use tallyvm::{Snapshot, Vm};
 use tallyvm_guest_tests::pmu::workload::{LONG_LOOP_BRANCHES, same_count};
 use tallyvm_guest_tests::{Host, NO_THROTTLING, in_lab, on_host};
 
@@ -23,8 +26,9 @@ const OTHER_BRANCHES: u64 = 200_000;
 fn recording() -> String {
     format!(
         "exec < /dev/console > /dev/console 2>&1
-        head -1 | perf record -q -N -B --no-bpf-event -e branches:u -c {PERIOD} branch-count > counts
-        echo result $(cat /proc/sys/kernel/random/uuid) $(perf script -F tid | wc -l) $(cat counts)
+        head -1 | perf record -q -N -B --no-bpf-event -e branches:uS -c {PERIOD} branch-count > counts
+        samples=$(perf script -F period | awk '$1 > most {{ most = $1 }} END {{ print NR, most }}')
+        echo result $(cat /proc/sys/kernel/random/uuid) $samples $(cat counts)
         stty 115200; poweroff -f"
     )
 }
@@ -61,8 +65,10 @@ fn check_result(mut clone: Child) -> String {
         .split_whitespace();
     let random = words.next().unwrap().into();
     let numbers = Vec::from_iter(words.map(|word| word.parse::<u64>().unwrap()));
-    let (&samples, counts) = numbers.split_first().unwrap();
+    let (&[samples, longest_gap], counts) = numbers.split_first_chunk().unwrap();
 
+    // A lost PMI leaves a gap of two periods.
+    assert!(longest_gap < PERIOD * 3 / 2, "{console}");
     assert!(
         counts.len() > 1 && counts[0].abs_diff(LONG_LOOP_BRANCHES) < 1000,
         "{console}"
@@ -81,22 +87,41 @@ fn check_result(mut clone: Child) -> String {
     random
 }
 
-fn goes_on(mode: Mode) {
+/// Unlike `Snapshot::merge`, this copies only what has changed.
+fn merge_in_place(diff: &str, memory: &str) {
+    let diff = File::open(diff).unwrap();
+    let memory = File::options().write(true).open(memory).unwrap();
+    let mut end = 0;
+    while let Ok(start) = seek(&diff, SeekFrom::Data(end)) {
+        end = seek(&diff, SeekFrom::Hole(start)).unwrap();
+        let mut data = vec![0; (end - start).try_into().unwrap()];
+        diff.read_exact_at(&mut data, start).unwrap();
+        memory.write_all_at(&data, start).unwrap();
+    }
+}
+
+fn goes_on(mode: Mode, generations: u64) {
     let config = shell_guest()
         .program("perf")
         .program("branch-count")
         .memory_mib(128);
-    let mut vm = start(config.cmdline(NO_THROTTLING).pmu(Request::new(mode)));
+    let vm = start(config.cmdline(NO_THROTTLING).pmu(Request::new(mode)));
     vm.launch(&script(&recording())).unwrap();
     ask(&vm, "until test -s counts; do sleep 0.005; done");
     // Each generation is stopped at another point of a PMI.
-    for _ in 0..3 {
-        vm.pause().unwrap();
-        vm = Vm::restore(&snapshot_of(&vm)).start().unwrap();
-        thread::sleep(Duration::from_millis(3));
-    }
     vm.pause().unwrap();
-    snapshot_of(&vm);
+    let mut snapshot = snapshot_of(&vm);
+    for generation in 0..generations {
+        let tracked = snapshot.track_dirty_pages(true);
+        let clone = Vm::restore(&tracked).start().unwrap();
+        // Its first milliseconds go to page faults.
+        thread::sleep(Duration::from_micros(4000 + generation));
+        clone.pause().unwrap();
+        clone.snapshot_diff("state", "diff").unwrap();
+        drop(clone);
+        merge_in_place("diff", "memory");
+        snapshot = Snapshot::open("state", "memory").unwrap();
+    }
 
     let clones: [_; 2] =
         array::from_fn(|it| restore_in_new_process(&it.to_string(), r#""resume_vm": true"#));
@@ -107,22 +132,23 @@ fn goes_on(mode: Mode) {
 
 #[test]
 fn with_the_emulated_pmu() {
-    on_host(Host::emulated().cpus(1), || goes_on(Mode::Kvm));
+    // Here a PMI is pending for long enough that some pauses meet one.
+    on_host(Host::emulated().cpus(1), || goes_on(Mode::Kvm, 32));
 }
 
 #[test]
 fn with_the_mediated_pmu() {
-    on_host(Host::mediated().cpus(1), || goes_on(Mode::Kvm));
+    on_host(Host::mediated().cpus(1), || goes_on(Mode::Kvm, 4));
 }
 
 #[test]
 fn with_passthrough() {
-    on_host(Host::patched().cpus(1), || goes_on(Mode::Passthrough));
+    on_host(Host::patched().cpus(1), || goes_on(Mode::Passthrough, 4));
 }
 
 #[test]
 fn with_nmi_passthrough() {
     on_host(Host::patched(), || {
-        goes_on(Mode::NmiPassthrough(Policy::Always))
+        goes_on(Mode::NmiPassthrough(Policy::Always), 4)
     });
 }
