@@ -25,13 +25,12 @@ enum Verdict {
     If(Vec<Condition>),
 }
 
-/// A jump that compares an argument, and whether it is taken for a call that is allowed.
+/// That an argument equals the operand (`BPF_JEQ`), or has none of its bits (`BPF_JSET`).
 #[derive(PartialEq)]
 struct Condition {
     argument: u8,
     comparison: u32,
     operand: u32,
-    allows_if: bool,
 }
 
 /// Fails if a jump would be too long, which the tests rule out.
@@ -77,7 +76,6 @@ fn verdicts(roles: &[Role]) -> Result<BTreeMap<i32, Verdict>, TryFromIntError> {
                 argument,
                 comparison,
                 operand,
-                allows_if: comparison == BPF_JEQ,
             };
             // A caller may name a role any number of times.
             if !conditions.contains(&condition) {
@@ -121,9 +119,9 @@ fn decide(verdict: &Verdict, program: &mut BpfProgram) -> Result<(), TryFromIntE
     };
     for (index, condition) in conditions.iter().enumerate() {
         let to_allow = u8::try_from(2 * (conditions.len() - index) - 1)?;
-        let (if_true, if_false) = match condition.allows_if {
-            true => (to_allow, 0),
-            false => (0, to_allow),
+        let (if_true, if_false) = match condition.comparison {
+            BPF_JEQ => (to_allow, 0),
+            _ => (0, to_allow),
         };
         // The kernel reads only the low half of each of these arguments.
         let offset = offset_of!(seccomp_data, args) + 8 * usize::from(condition.argument);

@@ -108,9 +108,9 @@ fn goes_on(mode: Mode, generations: u64) {
     let vm = start(config.cmdline(NO_THROTTLING).pmu(Request::new(mode)));
     vm.launch(&script(&recording())).unwrap();
     ask(&vm, "until test -s counts; do sleep 0.005; done");
-    // Each generation is stopped at another point of a PMI.
     vm.pause().unwrap();
     let mut snapshot = snapshot_of(&vm);
+    // Each generation is stopped at another point of a PMI.
     for generation in 0..generations {
         let tracked = snapshot.track_dirty_pages(true);
         let clone = Vm::restore(&tracked).start().unwrap();
