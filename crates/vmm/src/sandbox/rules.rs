@@ -37,6 +37,9 @@ ioctl_ior_nr!(KVM_GET_VCPU_EVENTS, KVMIO, 0x9f, kvm_vcpu_events);
 ioctl_ior_nr!(KVM_GET_DEBUGREGS, KVMIO, 0xa1, kvm_debugregs);
 ioctl_ior_nr!(KVM_GET_XSAVE, KVMIO, 0xa4, kvm_xsave);
 ioctl_ior_nr!(KVM_GET_XCRS, KVMIO, 0xa6, kvm_xcrs);
+ioctl_ior_nr!(KVM_GET_XSAVE2, KVMIO, 0xcf, kvm_xsave);
+ioctl_iow_nr!(KVM_GET_ONE_REG, KVMIO, 0xab, kvm_one_reg);
+ioctl_ior_nr!(KVM_GET_PIT2, KVMIO, 0x9f, kvm_pit_state2);
 
 /// Unless a role allows them, these calls fail rather than raise `SIGSYS`.
 pub const REFUSED_QUIETLY: &[(Sysno, i32)] = &[
@@ -67,6 +70,8 @@ const EVERY_THREAD: &[Rule] = &[
     Any(futex),
     Any(sched_yield),
     Any(clock_gettime),
+    Any(clock_nanosleep),
+    Any(nanosleep),
     Any(restart_syscall),
     // Debug builds check a descriptor before they close it.
     With(fcntl, 1, libc::F_GETFD),
@@ -106,7 +111,9 @@ const VCPU: &[Rule] = &[
     Ioctl(KVM_GET_VCPU_EVENTS),
     Ioctl(KVM_GET_DEBUGREGS),
     Ioctl(KVM_GET_XSAVE),
+    Ioctl(KVM_GET_XSAVE2),
     Ioctl(KVM_GET_XCRS),
+    Ioctl(KVM_GET_ONE_REG),
     // The guest's driver has chosen its features.
     Ioctl(|| libc::TUNSETOFFLOAD),
     // Clearing a kick.
@@ -136,6 +143,11 @@ const OWNER: &[Rule] = &[
     Ioctl(|| libc::TIOCGPGRP),
     Ioctl(|| libc::TCGETS),
     Ioctl(|| libc::TCGETS2),
+    // What kind of file a standard stream is, and its mode.
+    Any(fstat),
+    With(fcntl, 1, libc::F_GETFL),
+    // Syncing the drives at the end.
+    Any(fdatasync),
     // The keys of hash tables.
     Any(getrandom),
 ];
@@ -183,6 +195,7 @@ const FILES: &[Rule] = &[
 const SNAPSHOTS: &[Rule] = &[
     Ioctl(KVM_GET_DIRTY_LOG),
     Ioctl(KVM_GET_IRQCHIP),
+    Ioctl(KVM_GET_PIT2),
     Ioctl(KVM_GET_CLOCK),
     Any(ftruncate),
     Any(pwrite64),
