@@ -25,7 +25,7 @@ const MAX_CMDLINE: usize = 2047;
 
 #[derive(Clone, Debug)]
 pub struct Kernel {
-    file: Input,
+    pub file: Input,
     is_bzimage: bool,
     pub entry: u64,
     /// The end of all the memory that the kernel takes for itself, once unpacked.

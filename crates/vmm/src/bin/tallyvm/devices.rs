@@ -67,7 +67,7 @@ impl Devices {
         })
     }
 
-    fn drives(&self) -> impl Iterator<Item = Drive> {
+    pub fn drives(&self) -> impl Iterator<Item = Drive> {
         let root = self
             .rootfs
             .iter()
