@@ -43,12 +43,53 @@ impl Input {
         result.file_context(self.action, &self.path)
     }
 
-    /// Writes exactly `size` bytes, or fails.
+    /// Writes the whole file, which is `size` bytes, or fails.
     pub fn copy_to(&self, to: &mut impl Write) -> Result<()> {
-        let mut file = BufReader::with_capacity(128 << 10, self.open()?.take(self.size));
-        if self.explain(io::copy(&mut file, to))? != self.size {
-            return self.explain(Err(io::Error::other("it is shorter than its stated size")));
+        let file = self.open()?;
+        let modified = || self.explain(file.metadata().and_then(|it| it.modified()));
+        let before = modified()?;
+        let mut stated_part = BufReader::with_capacity(128 << 10, (&file).take(self.size));
+        let problem = if self.explain(io::copy(&mut stated_part, to))? < self.size {
+            "it is shorter than its stated size"
+        } else if self.explain((&file).read(&mut [0]))? > 0 {
+            "it is longer than its stated size"
+        } else if modified()? != before {
+            "it was written to meanwhile"
+        } else {
+            return Ok(());
+        };
+        self.explain(Err(io::Error::other(format!(
+            "{problem}; if it keeps changing, or the kernel makes it up as in /proc, give a copy"
+        ))))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::SystemTime;
+
+    use super::*;
+
+    fn problem(input: &Input, mut to: impl Write) -> String {
+        input.copy_to(&mut to).unwrap_err().to_string()
+    }
+
+    #[test]
+    fn a_file_that_is_not_as_it_was_stated_is_refused() {
+        let made_up = Input::check("/proc/self/status", "copy").unwrap();
+        assert!(problem(&made_up, io::sink()).contains("longer than its stated size"));
+
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, "four").unwrap();
+        let input = Input::check(file.path(), "copy").unwrap();
+        for (contents, words) in [("three", "longer"), ("one", "shorter")] {
+            fs::write(&file, contents).unwrap();
+            assert!(problem(&input, io::sink()).contains(words));
         }
-        Ok(())
+
+        // Copying a file onto itself writes to it during the copy.
+        fs::write(&file, "five").unwrap();
+        file.as_file().set_modified(SystemTime::UNIX_EPOCH).unwrap();
+        assert!(problem(&input, file.as_file()).contains("written to meanwhile"));
     }
 }
