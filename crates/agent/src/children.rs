@@ -7,7 +7,8 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
-const SIGKILL: c_int = 9;
+use crate::sys::SIGKILL;
+
 const P_ALL: c_int = 0;
 const WNOHANG: c_int = 1;
 const WEXITED: c_int = 4;
@@ -83,8 +84,8 @@ impl Children {
 }
 
 impl Child {
-    pub fn kill_group(&self) {
-        kill(-self.pid, SIGKILL);
+    pub fn signal_group(&self, signal: c_int) {
+        kill(-self.pid, signal);
     }
 
     pub fn wait_status(&mut self) -> io::Result<[u8; 4]> {

@@ -9,11 +9,12 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
 use crate::children::Child;
+use crate::memory::Shortage;
 use crate::perf::Events;
 use crate::protocol::{Kind, receive, send};
 use crate::request::Guest;
 use crate::setup::Setup;
-use crate::sys::{self, POLLIN, POLLOUT, Watch, because};
+use crate::sys::{self, POLLIN, POLLOUT, SIGKILL, Watch, because};
 
 const CHUNK: usize = 64 << 10;
 /// As much as a pipe can hold. A process that has left the group could go on writing for ever.
@@ -65,21 +66,25 @@ impl Job {
             }
         }
         let (mut streams, programs_ends) = self.streams()?;
+        let shortage = Shortage::watch();
         let mut child = match self.spawn(guest, programs_ends) {
             Ok(child) => child,
             Err((kind, detail)) => return send(host, kind, &detail),
         };
         let followed = streams.follow(&child, &events, host);
-        child.kill_group();
+        child.signal_group(SIGKILL);
         followed?;
         for _ in 0..LAST_CHUNKS {
             if !streams.forward_output(host)? {
                 break;
             }
         }
-        events.send_records(host)?;
-        events.send_counts(host)?;
-        send(host, Kind::Exited, &child.wait_status()?)
+        events.send_results(host)?;
+        let status = child.wait_status()?;
+        if shortage.has_struck(status != [0; 4]) {
+            send(host, Kind::OutOfMemory, &[])?;
+        }
+        send(host, Kind::Exited, &status)
     }
 
     fn spawn(&self, guest: &Guest, [stdin, stdout, stderr]: [Stdio; 3]) -> Result<Child, Refusal> {
@@ -157,9 +162,13 @@ impl Streams {
                 return Ok(());
             }
             if watches[1].is_ready() {
-                let (_, bytes) = receive(host)?;
-                self.input_has_ended = bytes.is_empty();
-                self.input.extend(bytes);
+                let (kind, bytes) = receive(host)?;
+                if let (Kind::Signal, &[signal]) = (kind, &bytes[..]) {
+                    child.signal_group(signal.into());
+                } else {
+                    self.input_has_ended = bytes.is_empty();
+                    self.input.extend(bytes);
+                }
             }
             self.feed(host)?;
             self.forward_output(host)?;

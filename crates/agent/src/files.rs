@@ -6,17 +6,15 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 
 use crate::protocol::{self, Kind, receive, send};
-use crate::sys;
-
-const EINVAL: i32 = 22;
+use crate::{memory, sys};
 
 /// A failure shows later, and with a better message, when the path is used.
 pub fn make_parent(path: &Path) {
     _ = path.parent().map(fs::create_dir_all);
 }
 
-pub fn get(host: &File, path: &Path) -> io::Result<()> {
-    let (mut file, mode) = match open_regular(path) {
+pub fn get(host: &File, path: &Path, max_size: u64) -> io::Result<()> {
+    let (mut file, mode) = match open_regular(path, max_size) {
         Ok(opened) => opened,
         Err(error) => return send(host, Kind::NoFile, &sys::number(&error)),
     };
@@ -34,10 +32,16 @@ pub fn get(host: &File, path: &Path) -> io::Result<()> {
 }
 
 /// Looks before it opens, since opening a FIFO would block.
-fn open_regular(path: &Path) -> io::Result<(File, u32)> {
+fn open_regular(path: &Path, max_size: u64) -> io::Result<(File, u32)> {
     let metadata = fs::metadata(path)?;
     if !metadata.is_file() {
-        return Err(io::Error::from_raw_os_error(EINVAL));
+        return Err(io::Error::from_raw_os_error(sys::EINVAL));
+    }
+    if metadata.len() > max_size {
+        return Err(io::Error::from_raw_os_error(sys::EFBIG));
+    }
+    if !memory::has_room_to_read(path, &metadata) {
+        return Err(io::Error::from_raw_os_error(sys::ENOMEM));
     }
     Ok((File::open(path)?, metadata.mode()))
 }

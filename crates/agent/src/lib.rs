@@ -5,9 +5,12 @@
 mod children;
 mod command;
 mod disks;
+mod etc;
 mod files;
 mod freshness;
 mod init;
+mod memory;
+mod mounts;
 mod network;
 mod perf;
 pub mod protocol;

@@ -3,12 +3,13 @@
 //! They are opened on the thread that starts the program, which inherits them and enables them by
 //! its `exec`. So they count all of it and of its children, and nothing of the agent.
 
+use std::cell::Cell;
 use std::ffi::{c_int, c_long, c_ulong};
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::{ptr, slice, thread};
+use std::{ptr, slice};
 
 use crate::protocol::{self, Kind, send};
 use crate::sys;
@@ -24,6 +25,16 @@ const RING_SIZE: usize = 128 * PAGE;
 /// Where `struct perf_event_mmap_page` has `data_head` and `data_tail`.
 const HEAD: usize = 1024;
 const TAIL: usize = 1032;
+/// A record has its size in 16 bits.
+const MAX_RECORD: usize = 1 << 16;
+/// Where `struct perf_event_attr` has `read_format`.
+const READ_FORMAT: usize = 32;
+const PERF_FORMAT_LOST: u8 = 1 << 4;
+
+const MAX_STACK_SETTING: &str = "/proc/sys/kernel/perf_event_max_stack";
+const LINUX_MAX_STACK: u32 = 127;
+/// Recursive programs and interpreters go past Linux's default. A sample still has only 8 KiB.
+const RAISED_MAX_STACK: u32 = 1000;
 
 // SAFETY: these are the C library's signatures.
 unsafe extern "C" {
@@ -36,12 +47,16 @@ unsafe extern "C" {
 pub struct Events {
     counters: Vec<File>,
     pub rings: Vec<Ring>,
+    /// The frames at which the kernel cuts a stack, if anything is sampled.
+    max_stack: Option<u32>,
 }
 
 /// A sampling event on one CPU.
 pub struct Ring {
     pub event: File,
     mapping: *mut u8,
+    /// Whether it may ever have had no room for a record.
+    was_full: Cell<bool>,
 }
 
 impl Events {
@@ -50,9 +65,10 @@ impl Events {
             self.counters.push(open(attributes, ANY_CPU)?);
             return Ok(());
         }
+        self.max_stack = Some(raise_max_stack());
         // Linux gives an inherited event a ring only if it is for one CPU.
-        for cpu in (0..).take(thread::available_parallelism()?.get()) {
-            self.rings.push(Ring::map(open(attributes, cpu)?)?);
+        for cpu in all_cpus()? {
+            self.rings.push(Ring::map(open_sampling(attributes, cpu)?)?);
         }
         Ok(())
     }
@@ -61,13 +77,62 @@ impl Events {
         self.rings.iter().try_for_each(|ring| ring.drain(host))
     }
 
-    pub fn send_counts(&self, host: &File) -> io::Result<()> {
+    /// All that is left to say once the program has ended.
+    pub fn send_results(&self, host: &File) -> io::Result<()> {
+        if let Some(max_stack) = self.max_stack {
+            self.send_records(host)?;
+            send(host, Kind::MaxStack, &max_stack.to_le_bytes())?;
+            self.send_losses(host)?;
+        }
         self.counters.iter().try_for_each(|mut counter| {
             let mut reading = [0; 64];
             let length = counter.read(&mut reading)?;
             send(host, Kind::Counted, &reading[..length])
         })
     }
+
+    /// A ring tells of a loss only ahead of its next record, which after the end never comes.
+    fn send_losses(&self, host: &File) -> io::Result<()> {
+        match self.rings.iter().map(Ring::lost).sum::<Option<u64>>() {
+            Some(lost) => send(host, Kind::Lost, &lost.to_le_bytes()),
+            None if self.rings.iter().any(|ring| ring.was_full.get()) => {
+                send(host, Kind::Lost, &[])
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+/// Also those that are isolated, offline or outside the agent's affinity: a program can get there.
+fn all_cpus() -> io::Result<Vec<c_long>> {
+    let mut cpus = Vec::new();
+    for entry in fs::read_dir("/sys/devices/system/cpu")? {
+        let name = entry?.file_name();
+        let number = name.to_str().and_then(|name| name.strip_prefix("cpu"));
+        cpus.extend(number.and_then(|number| number.parse::<c_long>().ok()));
+    }
+    Ok(cpus)
+}
+
+/// Returns the limit. One that the user has chosen stays.
+fn raise_max_stack() -> u32 {
+    let setting = fs::read_to_string(MAX_STACK_SETTING).unwrap_or_default();
+    let limit = setting.trim().parse().unwrap_or(LINUX_MAX_STACK);
+    // Linux refuses while any event samples stacks.
+    if limit == LINUX_MAX_STACK
+        && fs::write(MAX_STACK_SETTING, RAISED_MAX_STACK.to_string()).is_ok()
+    {
+        return RAISED_MAX_STACK;
+    }
+    limit
+}
+
+/// Has the event count its lost records, which Linux can since 6.0.
+fn open_sampling(attributes: &[u8], cpu: c_long) -> io::Result<File> {
+    let mut counting_losses = attributes.to_vec();
+    counting_losses.resize(PAGE, 0);
+    counting_losses[READ_FORMAT] |= PERF_FORMAT_LOST;
+    open(&counting_losses, cpu).or_else(|_| open(attributes, cpu))
 }
 
 fn open(attributes: &[u8], cpu: c_long) -> io::Result<File> {
@@ -96,7 +161,19 @@ impl Ring {
         if mapping.addr() == usize::MAX {
             return Err(io::Error::last_os_error());
         }
-        Ok(Self { event, mapping })
+        Ok(Self {
+            event,
+            mapping,
+            was_full: Cell::new(false),
+        })
+    }
+
+    /// `None` if the event does not count them.
+    fn lost(&self) -> Option<u64> {
+        let mut reading = [0; 16];
+        let length = (&self.event).read(&mut reading).ok()?;
+        let lost = reading[..length].get(8..)?;
+        Some(u64::from_le_bytes(lost.try_into().ok()?))
     }
 
     fn position(&self, offset: usize) -> &AtomicUsize {
@@ -107,7 +184,8 @@ impl Ring {
     /// Sends whole records, though a frame may end in the middle of one.
     fn drain(&self, host: &File) -> io::Result<()> {
         let head = self.position(HEAD).load(Ordering::Acquire);
-        let mut tail = self.position(TAIL).load(Ordering::Relaxed);
+        let old_tail = self.position(TAIL).load(Ordering::Relaxed);
+        let mut tail = old_tail;
         while tail != head {
             let start = tail % RING_SIZE;
             let length = (head - tail)
@@ -118,6 +196,10 @@ impl Ring {
             send(host, Kind::Records, bytes)?;
             tail += length;
         }
+        // The ring has gone on filling meanwhile.
+        let used = self.position(HEAD).load(Ordering::Acquire) - old_tail;
+        let is_full = used > RING_SIZE - MAX_RECORD;
+        self.was_full.set(self.was_full.get() || is_full);
         self.position(TAIL).store(tail, Ordering::Release);
         Ok(())
     }

@@ -9,6 +9,9 @@
 
 use std::io::{self, Read, Write};
 
+/// This agent's version. The first sent none, and the kinds that it lacks say "since version 2".
+pub const VERSION: u32 = 2;
+
 /// The agent's vsock port.
 pub const PORT: u32 = 1024;
 
@@ -24,13 +27,16 @@ pub const MAX_PAYLOAD: usize = 128 << 10;
 /// Where the initramfs stays in view after [`Kind::SwitchRoot`]. A disk need have no place for it.
 pub const HOST_FILES: &str = "/dev/host";
 
+/// Starts each line that the agent writes to the console.
+pub const CONSOLE_PREFIX: &str = "tallyvm-agent: ";
+
 /// Declares [`Kind`] together with the table that decodes it.
 macro_rules! kinds {
-    ($($(#[$doc:meta])* $name:ident,)*) => {
+    ($($(#[$doc:meta])* $name:ident = $number:literal,)*) => {
         /// What a frame means.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum Kind {
-            $($(#[$doc])* $name,)*
+            $($(#[$doc])* $name = $number,)*
         }
 
         const KINDS: &[Kind] = &[$(Kind::$name,)*];
@@ -39,89 +45,107 @@ macro_rules! kinds {
 
 kinds! {
     /// In the setup: load the kernel module at this path.
-    Module,
+    Module = 0,
     /// In the setup, before any other path: make the root disk `/`. `ro` or `rw`.
-    SwitchRoot,
+    SwitchRoot = 1,
     /// In the setup: make a symbolic link unless the name is taken. The name, a NUL, the target.
-    Link,
+    Link = 2,
     /// In the setup: bring an interface up. Its name, and a NUL. Then, between spaces: nothing,
     /// an IPv4 address and its mask, or those and a gateway.
-    Interface,
+    Interface = 3,
     /// In the setup: a path to run in place of the next [`Kind::Program`]'s. The first that is a
     /// file wins.
-    Candidate,
+    Candidate = 4,
     /// In the setup: start the next [`Kind::Program`] through a loader. Its path, a NUL, the
     /// directories of the libraries.
-    Loader,
+    Loader = 5,
     /// In the setup: a program's name, a NUL, and its path if the host had it.
-    Program,
+    Program = 6,
 
     /// In the setup or a request: the working directory, to be made if need be.
-    Directory,
+    Directory = 7,
     /// In the setup or a request: a variable of the environment. The name, a NUL, the value.
-    Variable,
+    Variable = 8,
     /// In the setup or a request: make standard input and output sockets, and not pipes.
-    UseSockets,
+    UseSockets = 9,
 
     /// From the host: a seed, then the nanoseconds since 1970 in eight little-endian bytes. A new
     /// seed means a new machine, whose randomness and clock are to be set.
-    Refresh,
+    Refresh = 10,
     /// From the host: the next argument, starting with the program's own name.
-    Argument,
+    Argument = 11,
     /// From the host: the path of a file to send after [`Kind::Exited`].
-    Output,
+    Output = 12,
     /// From the host: give the program one pipe for both standard output and standard error.
-    MergeStderr,
+    MergeStderr = 13,
     /// From the host: a `perf_event_attr` to count with.
-    Count,
+    Count = 14,
     /// From the host: a `perf_event_attr` to sample with, on each CPU.
-    Sample,
+    Sample = 15,
     /// From the host: run the program, and follow it.
-    Run,
+    Run = 16,
     /// From the host: start the program, and leave it.
-    Launch,
+    Launch = 17,
     /// From the host: bytes of standard input, after the last have been [`Kind::Taken`]. No bytes
     /// mean its end, and need not wait.
-    Stdin,
+    Stdin = 18,
     /// From the host: send the file at this path.
-    Get,
+    Get = 19,
     /// From the host: make the file at this path from the [`Kind::File`] that follows.
-    Put,
+    Put = 20,
     /// From the host: end all programs, and leave the disks clean.
-    Settle,
+    Settle = 21,
 
     /// From either: a file begins. Its mode, as four little-endian bytes.
-    File,
+    File = 22,
     /// From either: bytes of that file. No bytes mean its end.
-    FileData,
+    FileData = 23,
 
-    /// From the agent: it has taken the call.
-    Hello,
+    /// From the agent: it has taken the call. Since version 2, its [`VERSION`] as four
+    /// little-endian bytes.
+    Hello = 24,
     /// From the agent: a request that has no other answer is fulfilled. From the host: the request
     /// that does nothing.
-    Done,
+    Done = 25,
     /// From the agent: it can take more input.
-    Taken,
+    Taken = 26,
     /// From the agent: bytes of standard output.
-    Stdout,
+    Stdout = 27,
     /// From the agent: bytes of standard error.
-    Stderr,
+    Stderr = 28,
     /// From the agent: the next bytes of the sampling events' records.
-    Records,
+    Records = 29,
     /// From the agent: what was read from the next counting event.
-    Counted,
+    Counted = 30,
     /// From the agent: the program has ended. Its wait status, as four little-endian bytes.
-    Exited,
+    Exited = 31,
     /// From the agent: there is no such program.
-    NotFound,
+    NotFound = 32,
     /// From the agent: the program could not start. The reason.
-    NotStarted,
+    NotStarted = 33,
     /// From the agent: an event cannot be opened. Its place in the request and the error's number,
     /// as four little-endian bytes each.
-    NotCounted,
+    NotCounted = 34,
     /// From the agent: a file cannot be read or written. The error's number, as four little-endian
     /// bytes.
-    NoFile,
+    NoFile = 35,
+
+    /// From the host, since version 2: send the program's process group a signal. Its number, as
+    /// one byte.
+    Signal = 36,
+    /// From the agent, since version 2: the kernel cuts sampled stacks at this many frames. Four
+    /// little-endian bytes.
+    MaxStack = 37,
+    /// From the agent, since version 2, after the last [`Kind::Records`]: how many records found no
+    /// room in all, as eight little-endian bytes. No bytes mean that a ring has been full, and
+    /// that the kernel cannot tell how many.
+    Lost = 38,
+    /// From the agent, since version 2: the guest ran out of memory while the program ran.
+    OutOfMemory = 39,
+    /// In the setup, since version 2: the size of the largest file that the host takes, in digits.
+    MaxFileSize = 40,
+    /// In the setup, since version 2: the lines for `/etc/resolv.conf`.
+    Resolver = 41,
 }
 
 /// Writes one frame, with one call so that it travels in as few packets as it can.
@@ -136,7 +160,7 @@ pub fn receive(mut from: impl Read) -> io::Result<(Kind, Vec<u8>)> {
     from.read_exact(&mut header)?;
     let [kind, length @ ..] = header;
     let length = u32::from_le_bytes(length) as usize;
-    match KINDS.get(usize::from(kind)) {
+    match KINDS.iter().find(|&&known| known as u8 == kind) {
         Some(&kind) if length <= MAX_PAYLOAD => {
             let mut payload = vec![0; length];
             from.read_exact(&mut payload)?;

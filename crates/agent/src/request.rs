@@ -7,7 +7,7 @@ use std::path::Path;
 use crate::children::Children;
 use crate::command::Job;
 use crate::freshness::Freshness;
-use crate::protocol::{Kind, receive, send};
+use crate::protocol::{Kind, VERSION, receive, send};
 use crate::setup::{Setup, fields};
 use crate::{disks, files};
 
@@ -29,7 +29,8 @@ impl Guest {
 }
 
 pub fn answer(guest: &Guest, host: &File) -> io::Result<()> {
-    send(host, Kind::Hello, &[])?;
+    send(host, Kind::Hello, &VERSION.to_le_bytes())?;
+    let max_file_size = guest.setup.max_file_size;
     let mut job = Job::new(&guest.setup);
     loop {
         let (kind, payload) = receive(host)?;
@@ -53,11 +54,12 @@ pub fn answer(guest: &Guest, host: &File) -> io::Result<()> {
                     let mut places = [path, by_name]
                         .map(|it| job.within_directory(it))
                         .into_iter();
-                    files::get(host, &places.find(|it| it.exists()).unwrap_or_default())
+                    let place = places.find(|it| it.exists()).unwrap_or_default();
+                    files::get(host, &place, max_file_size)
                 });
             }
             Kind::Launch => return job.launch(guest, host),
-            Kind::Get => return files::get(host, &first),
+            Kind::Get => return files::get(host, &first, max_file_size),
             Kind::Put => return files::put(host, &first),
             Kind::Settle => {
                 guest.children.kill_all();

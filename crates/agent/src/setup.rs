@@ -12,7 +12,7 @@ use std::{env, fs, io};
 use crate::files::make_parent;
 use crate::protocol::{self, Kind};
 use crate::sys::{self, because};
-use crate::{disks, network};
+use crate::{disks, etc, network};
 
 /// What all programs start from.
 #[derive(Default)]
@@ -20,6 +20,7 @@ pub struct Setup {
     programs: BTreeMap<PathBuf, Program>,
     pub environment: BTreeMap<PathBuf, PathBuf>,
     pub uses_sockets: bool,
+    pub max_file_size: u64,
 }
 
 /// What a name that the host knew of stands for.
@@ -82,6 +83,11 @@ impl Setup {
                 }
                 Kind::Variable => _ = setup.environment.insert(first, second),
                 Kind::UseSockets => setup.uses_sockets = true,
+                Kind::MaxFileSize => {
+                    let size = first.to_string_lossy().parse();
+                    setup.max_file_size = size.map_err(io::Error::other)?;
+                }
+                Kind::Resolver => etc::add_name_servers(&first.to_string_lossy()),
                 _ => return Err(io::ErrorKind::InvalidData.into()),
             }
         }

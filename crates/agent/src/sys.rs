@@ -3,15 +3,21 @@
 use std::ffi::{CString, c_char, c_int, c_long, c_ulong, c_void};
 use std::fs::File;
 use std::io;
+use std::mem;
 use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::ptr;
 
 const F_SETFL: c_int = 4;
-const O_NONBLOCK: c_int = 0o4000;
+pub const O_NONBLOCK: c_int = 0o4000;
 const SYS_FINIT_MODULE: c_long = 313;
 const MODULE_INIT_COMPRESSED_FILE: c_int = 4;
+pub const ENOMEM: i32 = 12;
 pub const ENODEV: i32 = 19;
+pub const EINVAL: i32 = 22;
+pub const EFBIG: i32 = 27;
+pub const SIGKILL: c_int = 9;
+const RLIMIT_NOFILE: c_int = 7;
 pub const POLLIN: i16 = 1;
 pub const POLLOUT: i16 = 4;
 const STDERR_FILENO: c_int = 2;
@@ -20,6 +26,7 @@ pub const MS_RDONLY: c_ulong = 1;
 pub const MS_REMOUNT: c_ulong = 1 << 5;
 pub const MS_BIND: c_ulong = 1 << 12;
 pub const MS_MOVE: c_ulong = 1 << 13;
+pub const MS_REC: c_ulong = 1 << 14;
 pub const MS_SILENT: c_ulong = 1 << 15;
 
 /// A `struct pollfd`.
@@ -30,11 +37,23 @@ pub struct Watch {
     found: i16,
 }
 
+/// A `struct statfs`.
+#[repr(C)]
+pub struct FileSystem {
+    pub magic: u64,
+    pub block_size: u64,
+    pub blocks: u64,
+    pub free_blocks: u64,
+    rest: [u64; 11],
+}
+
 // SAFETY: these are the C library's signatures, and those marked safe take no raw pointer.
 unsafe extern "C" {
     safe fn tcdrain(fd: c_int) -> c_int;
     safe fn reboot(command: c_int) -> c_int;
     pub safe fn sync();
+    safe fn setrlimit(resource: c_int, limits: &[u64; 2]) -> c_int;
+    fn statfs(path: *const c_char, result: &mut FileSystem) -> c_int;
     pub fn ioctl(fd: c_int, request: c_ulong, ...) -> c_int;
     pub fn syscall(number: c_long, ...) -> c_long;
     fn fcntl(fd: c_int, command: c_int, ...) -> c_int;
@@ -70,15 +89,39 @@ pub fn number(error: &io::Error) -> [u8; 4] {
     error.raw_os_error().unwrap_or(EIO).to_le_bytes()
 }
 
-pub fn mount(source: &str, target: &str, kind: &str, flags: c_ulong) -> io::Result<()> {
+fn c_path(path: impl AsRef<Path>) -> io::Result<CString> {
+    Ok(CString::new(path.as_ref().as_os_str().as_bytes())?)
+}
+
+pub fn mount(
+    source: impl AsRef<Path>,
+    target: impl AsRef<Path>,
+    kind: &str,
+    flags: c_ulong,
+    options: &str,
+) -> io::Result<()> {
     let strings = [
-        CString::new(source)?,
-        CString::new(target)?,
+        c_path(source)?,
+        c_path(target)?,
         CString::new(kind)?,
+        CString::new(options)?,
     ];
-    let [source, target, kind] = strings.each_ref().map(|string| string.as_ptr());
-    // SAFETY: the strings are terminated and outlive the call, and `data` may be null.
-    check(unsafe { c_mount(source, target, kind, flags, ptr::null()) }).map(drop)
+    let [source, target, kind, options] = strings.each_ref().map(|string| string.as_ptr());
+    // SAFETY: the strings are terminated, and outlive the call.
+    check(unsafe { c_mount(source, target, kind, flags, options.cast()) }).map(drop)
+}
+
+pub fn file_system(path: impl AsRef<Path>) -> io::Result<FileSystem> {
+    let path = c_path(path)?;
+    // SAFETY: the structure is made of integers.
+    let mut result = unsafe { mem::zeroed() };
+    // SAFETY: the path is terminated, and outlives the call.
+    check(unsafe { statfs(path.as_ptr(), &mut result) }).and(Ok(result))
+}
+
+/// Init starts with a hard limit of 4,096, which no server sees elsewhere. These are systemd's.
+pub fn raise_limit_on_open_files() {
+    setrlimit(RLIMIT_NOFILE, &[1024, 512 * 1024]);
 }
 
 /// The kernel decompresses it, if its name says so.

@@ -211,8 +211,12 @@ impl ConfigBuilder {
         let archive = machine.has_agent.then(pack).transpose()?;
         let root = machine.drives.first().filter(|drive| drive.root);
         // The agent mounts the root disk itself.
-        let arguments = match archive {
-            Some(_) => Some(program::KERNEL_ARGUMENTS.into()),
+        let arguments = match &archive {
+            Some(archive) => {
+                // What an initrd unpacks to is not known.
+                let fits = self.initrd.is_none() && fits_in_tmpfs(archive, &kernel, &machine);
+                Some(program::kernel_arguments(fits))
+            }
             None => root.map(Drive::root_arguments),
         };
         let is_surely_linux = self.cmdline.boot_args.is_none() || machine.has_agent;
@@ -268,13 +272,8 @@ impl Config {
             ));
         }
         // Linux unpacks the whole ramdisk before it frees any of it.
-        let used = self.kernel.end
-            + 2 * ramdisk
-            + WORKING_MEMORY
-            + WORKING_MEMORY_PER_CPU * u64::from(self.machine.cpus);
         let needed = match must_suit_linux {
-            // It also spends 64 bytes on describing each page, and holds a little in reserve.
-            true => used + used / 32,
+            true => memory_for_linux(&self.kernel, &self.machine, 2 * ramdisk),
             false => kernel_end + ramdisk,
         };
         if self.machine.memory() < needed {
@@ -285,6 +284,19 @@ impl Config {
         }
         Ok(())
     }
+}
+
+fn memory_for_linux(kernel: &Kernel, machine: &Machine, files: u64) -> u64 {
+    let working = WORKING_MEMORY + WORKING_MEMORY_PER_CPU * u64::from(machine.cpus);
+    let used = files.saturating_add(kernel.end + working);
+    // It also spends 64 bytes on describing each page, and holds a little in reserve.
+    used.saturating_add(used / 32)
+}
+
+/// Linux gives that tmpfs half of the memory that the kernel and the archive itself leave free.
+fn fits_in_tmpfs(archive: &Archive, kernel: &Kernel, machine: &Machine) -> bool {
+    let files = archive.unpacked_size().saturating_mul(3);
+    memory_for_linux(kernel, machine, files) <= machine.memory()
 }
 
 fn invalid<T>(message: String) -> Result<T> {

@@ -9,6 +9,10 @@ use crate::{Exit, pmu};
 /// The result of this crate's fallible functions.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// How the message ends when a guest has died of it.
+pub(crate) const OUT_OF_MEMORY: &str =
+    "it ran out of memory, which also holds its files; give the guest more";
+
 /// A failure. Its message names the cause and, where there is one, the remedy.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -19,7 +23,7 @@ pub enum Error {
     Config(String),
 
     /// A file on the host cannot be read or written.
-    #[error("cannot {action} {}: {cause}", path.display())]
+    #[error("cannot {action} {}: {cause}{}", path.display(), limit_remedy(cause))]
     #[non_exhaustive]
     File {
         action: &'static str,
@@ -44,7 +48,7 @@ pub enum Error {
     TooLittleMemory { given_mib: u64, needed_mib: u64 },
 
     /// `/dev/kvm` cannot be opened.
-    #[error("cannot open /dev/kvm: {0}; {remedy}", remedy = kvm_remedy(.0))]
+    #[error("cannot open /dev/kvm: {0}{remedy}", remedy = kvm_remedy(.0))]
     Kvm(io::Error),
 
     /// A network interface cannot have its tap.
@@ -60,7 +64,7 @@ pub enum Error {
     Pmu(#[from] pmu::Error),
 
     /// A system call failed.
-    #[error("cannot {action}: {cause}")]
+    #[error("cannot {action}: {cause}{}", limit_remedy(cause))]
     #[non_exhaustive]
     System {
         action: &'static str,
@@ -97,7 +101,7 @@ pub enum Error {
     CannotCount { event: String, cause: io::Error },
 
     /// A file in the guest cannot be read or written.
-    #[error("cannot {action} the guest's {}: {cause}", path.display())]
+    #[error("cannot {action} the guest's {}: {cause}{}", path.display(), guest_file_remedy(cause))]
     #[non_exhaustive]
     GuestFile {
         action: &'static str,
@@ -121,17 +125,53 @@ pub enum Error {
 }
 
 impl Error {
+    /// Whether a guest with more memory would do.
+    pub fn is_out_of_memory(&self) -> bool {
+        match self {
+            Self::TooLittleMemory { .. } => true,
+            Self::GuestFile { cause, .. } => !guest_file_remedy(cause).is_empty(),
+            Self::Ended { detail, .. } | Self::Guest(detail) => detail.ends_with(OUT_OF_MEMORY),
+            _ => false,
+        }
+    }
+
     pub(crate) fn no_device(kind: &str, id: &str, ids: &[&String]) -> Self {
         Self::Config(format!("this VM has no {kind} {id:?}; it has {ids:?}"))
     }
 }
 
+/// What to do if the call has met one of the process's limits.
+fn limit_remedy(cause: &io::Error) -> &'static str {
+    match cause.raw_os_error() {
+        Some(libc::EMFILE) => "; raise the limit on open files (ulimit -n)",
+        Some(libc::EFBIG) => "; raise the limit on a file's size (ulimit -f)",
+        Some(libc::ENOMEM) => "; free some memory, or raise the limit on it (ulimit -v)",
+        Some(libc::EAGAIN) => {
+            "; raise the limit on threads (ulimit -u, or the cgroup's pids.max) or on memory \
+             (ulimit -v)"
+        }
+        _ => "",
+    }
+}
+
 fn kvm_remedy(cause: &io::Error) -> &'static str {
-    if cause.kind() == io::ErrorKind::PermissionDenied {
-        "join the group that owns it (usually `sudo usermod -aG kvm $USER`) and log in again"
-    } else {
-        "enable virtualization in the firmware and load kvm_intel or kvm_amd; \
-         a container needs `--device /dev/kvm`, and a VM needs nested virtualization"
+    match limit_remedy(cause) {
+        "" if cause.kind() == io::ErrorKind::PermissionDenied => {
+            "; join the group that owns it (usually `sudo usermod -aG kvm $USER`) and log in again"
+        }
+        "" => {
+            "; enable virtualization in the firmware and load kvm_intel or kvm_amd; \
+             a container needs `--device /dev/kvm`, and a VM needs nested virtualization"
+        }
+        remedy => remedy,
+    }
+}
+
+fn guest_file_remedy(cause: &io::Error) -> &'static str {
+    match cause.raw_os_error() {
+        Some(libc::EFBIG) => "; it is larger than the guest's memory, so give the guest more",
+        Some(libc::ENOMEM) => "; give the guest more memory",
+        _ => "",
     }
 }
 
@@ -139,12 +179,14 @@ fn count_remedy(cause: &io::Error) -> &'static str {
     match cause.raw_os_error() {
         Some(libc::ENOSYS) => "use a kernel with CONFIG_PERF_EVENTS",
         Some(libc::EINVAL) => "choose another event, or sample less often",
+        Some(libc::ENOMEM) => "give the guest more memory",
         _ => "give it a PMU (--pmu-passthrough), or choose an event that its processor has",
     }
 }
 
 fn tap_remedy(name: &str, cause: &io::Error) -> String {
     match cause.raw_os_error() {
+        Some(libc::EMFILE) => "raise the limit on open files (ulimit -n)".into(),
         Some(libc::EBUSY) => "stop the VM that has it, or choose another".into(),
         Some(libc::EINVAL) => "name a tap with one queue, not another kind of interface".into(),
         _ => format!("make it yours with `sudo ip tuntap add {name} mode tap user $USER`"),

@@ -4,6 +4,7 @@ mod boot;
 mod commands;
 mod conversation;
 mod disks_and_networks;
+mod environment;
 mod filter;
 mod firecracker;
 mod guest_images;

@@ -138,7 +138,9 @@ fn a_guest_that_does_not_finish_is_explained() {
             125,
             &["CONFIG_VIRTIO_VSOCKETS", "cannot reach the host over vsock"],
         );
-        sh("tallyvm run --cmdline rdinit=/absent -- true")
-            .says(125, &["panicked before its agent answered", "not syncing"]);
+        sh("tallyvm run --cmdline rdinit=/absent -- true").says(
+            125,
+            &["panicked before its agent answered: ", "not syncing"],
+        );
     });
 }

@@ -12,9 +12,12 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, Shutdown};
 use tallyvm_agent::protocol::{self, Kind};
 
+use super::Signaller;
+use super::deadline::{Deadline, Expired};
+use super::diagnosis::{Stage, Symptoms};
 use crate::devices::Console;
 use crate::error::{Error, Result};
-use crate::lifecycle::Lifecycle;
+use crate::lifecycle::{Exit, Lifecycle};
 
 /// A guest that is going down may reset its devices first.
 const TIME_TO_END: Duration = Duration::from_secs(5);
@@ -45,11 +48,23 @@ pub struct Call {
     pub line: Arc<Line>,
     pub guest: Guest,
     unsent: VecDeque<u8>,
-    start: Instant,
-    agent_timeout: Duration,
-    /// A command's own, which takes over once the agent has answered.
-    command_timeout: Option<Duration>,
-    is_answered: bool,
+    pub deadline: Deadline,
+    /// Known once the agent has answered.
+    version: Option<u32>,
+    /// Its signals are passed on during each wait.
+    pub signaller: Option<Signaller>,
+    /// Whether the program has been sent `SIGKILL`.
+    pub has_killed: bool,
+    /// A signal that the agent could not take, and that has cancelled the call instead.
+    pub cancelling_signal: Option<u8>,
+}
+
+/// Why a wait has ended.
+#[derive(PartialEq)]
+enum Ready {
+    Frame,
+    Input,
+    Neither,
 }
 
 impl Call {
@@ -61,15 +76,12 @@ impl Call {
             }),
             guest,
             unsent: VecDeque::new(),
-            start: Instant::now(),
-            agent_timeout,
-            command_timeout: None,
-            is_answered: false,
+            deadline: Deadline::new(Instant::now(), agent_timeout),
+            version: None,
+            signaller: None,
+            has_killed: false,
+            cancelling_signal: None,
         }
-    }
-
-    pub fn set_command_timeout(&mut self, timeout: Duration) {
-        self.command_timeout = Some(timeout);
     }
 
     /// The frame goes out during the next waits.
@@ -95,22 +107,53 @@ impl Call {
         }
     }
 
+    /// Hanging up is the only way to stop a program before the agent's answer, or under an old one.
+    pub fn signal(&mut self, signal: u8) {
+        if self.version >= Some(2) {
+            self.send(Kind::Signal, &[signal]);
+            self.has_killed |= i32::from(signal) == libc::SIGKILL;
+        } else {
+            self.cancelling_signal.get_or_insert(signal);
+            self.line.cancel();
+        }
+    }
+
     pub fn receive(&mut self) -> Result<Frame> {
         self.await_answer()?;
+        // A program that never stops talking leaves no wait in which to do this.
+        self.pass_signals_on();
         self.next_frame()
     }
 
     pub fn await_answer(&mut self) -> Result<()> {
-        if !self.is_answered && self.next_frame()?.0 != Kind::Hello {
-            return Err(self.nonsense());
+        if self.version.is_none() {
+            self.version = Some(match self.next_frame()? {
+                (Kind::Hello, version) if version.is_empty() => 1,
+                (Kind::Hello, version) => self.word(&version)?,
+                _ => return Err(self.nonsense()),
+            });
+            self.deadline.note_answer();
         }
-        self.is_answered = true;
         Ok(())
     }
 
     /// Returns true if `input` is ready, and false if only the agent is.
     pub fn wait_for(&mut self, input: BorrowedFd<'_>) -> Result<bool> {
-        (self.wait(Some(input))).map_err(|error| self.explain(error.kind()))
+        loop {
+            match self.wait(Some(input), Duration::MAX) {
+                Ok(Ready::Neither) => {}
+                Ok(ready) => return Ok(ready == Ready::Input),
+                Err(error) => return Err(self.explain(error.kind())),
+            }
+        }
+    }
+
+    /// Returns whether the agent has spoken, after no more than `limit`.
+    pub fn wait_for_frame(&mut self, limit: Duration) -> Result<bool> {
+        match self.wait(None, limit) {
+            Ok(ready) => Ok(ready == Ready::Frame),
+            Err(error) => Err(self.explain(error.kind())),
+        }
     }
 
     /// The number in a frame that should hold just one.
@@ -119,49 +162,54 @@ impl Call {
     }
 
     pub fn nonsense(&self) -> Error {
-        self.explain(ErrorKind::InvalidData)
+        let circumstances = self.circumstances(None);
+        Error::Guest(format!(
+            "the guest's agent sent something senseless {circumstances}"
+        ))
     }
 
     fn next_frame(&mut self) -> Result<Frame> {
         protocol::receive(&mut *self).map_err(|error| self.explain(error.kind()))
     }
 
-    fn timeout(&self) -> Duration {
-        match self.command_timeout {
-            Some(timeout) if self.is_answered => timeout,
-            Some(timeout) => timeout.min(self.agent_timeout),
-            None => self.agent_timeout,
+    fn pass_signals_on(&mut self) {
+        while let Some(signal) = self.signaller.as_ref().and_then(Signaller::take) {
+            self.signal(signal);
         }
     }
 
-    fn time_left(&self) -> io::Result<Duration> {
-        (self.timeout().checked_sub(self.start.elapsed())).ok_or(ErrorKind::TimedOut.into())
+    fn time_left(&mut self) -> io::Result<Duration> {
+        let left = self.deadline.look(Instant::now());
+        left.or(Err(ErrorKind::TimedOut.into()))
     }
 
-    fn wait(&mut self, input: Option<BorrowedFd<'_>>) -> io::Result<bool> {
-        loop {
-            self.flush();
-            let mut wanted = PollFlags::IN;
-            wanted.set(PollFlags::OUT, !self.unsent.is_empty());
-            let ended = self.guest.lifecycle.ended_event();
-            let mut fds = [
-                PollFd::from_borrowed_fd(self.line.socket.as_fd(), wanted),
-                PollFd::from_borrowed_fd(ended, PollFlags::IN),
-                PollFd::from_borrowed_fd(input.unwrap_or(ended), PollFlags::IN),
-            ];
-            let timeout = Timespec::try_from(self.time_left()?).ok();
-            match rustix::event::poll(&mut fds, timeout.as_ref()) {
-                Err(Errno::INTR) => continue,
-                result => result?,
-            };
-            let [has_frame, has_ended, has_input] =
-                fds.map(|fd| !(fd.revents() - PollFlags::OUT).is_empty());
-            match (has_frame, has_ended, has_input) {
-                (_, false, true) => return Ok(true),
-                (true, ..) => return Ok(false),
-                (_, true, _) => return Err(ErrorKind::UnexpectedEof.into()),
-                _ => {}
-            }
+    fn wait(&mut self, input: Option<BorrowedFd<'_>>, limit: Duration) -> io::Result<Ready> {
+        self.flush();
+        let timeout = Timespec::try_from(self.time_left()?.min(limit)).ok();
+        let mut wanted = PollFlags::IN;
+        wanted.set(PollFlags::OUT, !self.unsent.is_empty());
+        let ended = self.guest.lifecycle.ended_event();
+        let signals = self.signaller.as_ref().map(Signaller::event);
+        let mut fds = [
+            PollFd::from_borrowed_fd(self.line.socket.as_fd(), wanted),
+            PollFd::from_borrowed_fd(ended, PollFlags::IN),
+            PollFd::from_borrowed_fd(input.unwrap_or(ended), PollFlags::IN),
+            PollFd::from_borrowed_fd(signals.unwrap_or(ended), PollFlags::IN),
+        ];
+        match rustix::event::poll(&mut fds, timeout.as_ref()) {
+            Err(Errno::INTR) => return Ok(Ready::Neither),
+            result => result?,
+        };
+        let [has_frame, has_ended, has_input, has_signal] =
+            fds.map(|fd| !(fd.revents() - PollFlags::OUT).is_empty());
+        if has_signal {
+            self.pass_signals_on();
+        }
+        match (has_frame, has_ended, has_input) {
+            (_, false, true) => Ok(Ready::Input),
+            (true, ..) => Ok(Ready::Frame),
+            (_, true, _) => Err(ErrorKind::UnexpectedEof.into()),
+            _ => Ok(Ready::Neither),
         }
     }
 
@@ -180,43 +228,58 @@ impl Call {
         }
     }
 
-    fn explain(&self, kind: ErrorKind) -> Error {
-        let patience = match self.line.is_cancelled.load(Ordering::SeqCst) {
-            true => Duration::ZERO,
-            false => self.time_left().unwrap_or_default().min(TIME_TO_END),
-        };
-        let what = match kind {
-            ErrorKind::TimedOut if Some(self.timeout()) == self.command_timeout => {
-                return Error::TimedOut(self.timeout());
+    fn explain(&mut self, kind: ErrorKind) -> Error {
+        if kind == ErrorKind::InvalidData {
+            return self.nonsense();
+        }
+        let what = match (kind, self.deadline.look(Instant::now())) {
+            (ErrorKind::TimedOut, Err(Expired::Command(timeout))) => {
+                return Error::TimedOut(timeout);
             }
-            ErrorKind::TimedOut => format!("the guest used up its {:?}", self.agent_timeout),
-            ErrorKind::InvalidData => "the guest's agent sent something senseless".into(),
-            _ => match self.guest.lifecycle.wait_timeout(patience) {
+            (ErrorKind::TimedOut, Err(Expired::Agent(timeout))) => {
+                format!("the guest used up its {timeout:?}")
+            }
+            _ => match self.wait_for_end() {
                 Ok(Some(exit)) => {
-                    let detail = self.circumstances();
+                    let detail = self.circumstances(Some(exit));
                     return Error::Ended { exit, detail };
                 }
                 Ok(None) => "the guest closed the agent's connection".into(),
                 Err(error) => return error,
             },
         };
-        Error::Guest(format!("{what} {}", self.circumstances()))
+        Error::Guest(format!("{what} {}", self.circumstances(None)))
     }
 
-    fn circumstances(&self) -> String {
-        let when = match (self.is_answered, self.command_timeout) {
-            (true, Some(_)) => "before the program had finished",
-            (true, None) => "before its agent had finished",
-            (false, _) => {
-                "before its agent answered; to run a program, the kernel needs CONFIG_ACPI, \
-                 CONFIG_DEVTMPFS, CONFIG_VIRTIO_MMIO and CONFIG_VIRTIO_VSOCKETS, built in or \
-                 among the modules that it is given"
+    fn wait_for_end(&mut self) -> Result<Option<Exit>> {
+        let start = Instant::now();
+        let is_cancelled = self.line.is_cancelled.load(Ordering::SeqCst);
+        loop {
+            let left = TIME_TO_END.saturating_sub(start.elapsed());
+            let patience = match self.time_left() {
+                Ok(until_deadline) if !is_cancelled => left.min(until_deadline),
+                _ => Duration::ZERO,
+            };
+            let exit = self.guest.lifecycle.wait_timeout(patience)?;
+            if exit.is_some() || patience.is_zero() {
+                return Ok(exit);
             }
-        };
-        match self.guest.console.tail() {
-            tail if tail.is_empty() => when.into(),
-            tail => format!("{when}. The console's last lines:\n{tail}"),
         }
+    }
+
+    fn circumstances(&self, exit: Option<Exit>) -> String {
+        let stage = match self.version {
+            None => Stage::Unanswered,
+            Some(_) if self.deadline.is_for_command() => Stage::Program,
+            Some(_) => Stage::Request,
+        };
+        let symptoms = Symptoms {
+            stage,
+            exit,
+            is_paused: self.guest.lifecycle.is_paused(),
+            console: &self.guest.console.tail(),
+        };
+        symptoms.explain()
     }
 }
 
@@ -227,7 +290,7 @@ impl Read for Call {
             self.time_left()?;
             self.flush();
             match rustix::net::recv(&self.line.socket, &mut *buffer, RecvFlags::DONTWAIT) {
-                Err(Errno::AGAIN) => self.wait(None)?,
+                Err(Errno::AGAIN) => self.wait(None, Duration::MAX)?,
                 result => return Ok(result?.0),
             };
         }

@@ -9,7 +9,7 @@ use tallyvm_agent::protocol::Kind;
 
 use super::call::Frame;
 use super::event::{Count, Event, MAX_EVENTS, Sampling};
-use super::files;
+use super::{Signaller, files};
 use crate::Profile;
 use crate::error::{Context, Error, Result, printable};
 use crate::program::{Frames, cannot_run, is_named_like_perf};
@@ -40,6 +40,7 @@ pub struct Command {
     pub(super) input: Vec<u8>,
     pub(super) timeout: Duration,
     pub(super) max_output: usize,
+    pub(super) signaller: Option<Signaller>,
 }
 
 /// How a command ended, and what it gave.
@@ -58,6 +59,9 @@ pub struct Output {
     pub profile: Option<Profile>,
     /// An error for each [output file](Command::output) that the guest did not have.
     pub missing_outputs: Vec<Error>,
+    /// Whether the guest killed a process for lack of memory meanwhile, or the program failed after
+    /// it was refused memory, or room for the files that live there.
+    pub ran_out_of_memory: bool,
 }
 
 impl Output {
@@ -83,6 +87,7 @@ impl Command {
             input: Vec::new(),
             timeout: Duration::MAX,
             max_output: 16 << 20,
+            signaller: None,
         }
     }
 
@@ -127,6 +132,12 @@ impl Command {
     /// with [`Error::TooMuchOutput`]. The default is 16 MiB.
     pub fn max_output(mut self, bytes: usize) -> Self {
         self.max_output = bytes;
+        self
+    }
+
+    /// Lets `signaller` send the program signals.
+    pub fn signaller(mut self, signaller: &Signaller) -> Self {
+        self.signaller = Some(signaller.clone());
         self
     }
 

@@ -1,13 +1,13 @@
 //! The conversation that runs one command.
 
 use std::cell::Cell;
-use std::io::{self, ErrorKind, Write};
-use std::os::fd::BorrowedFd;
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::ExitStatus;
+use std::time::Duration;
 
-use rustix::io::Errno;
 use tallyvm_agent::protocol::Kind;
 
 use super::call::Call;
@@ -17,6 +17,13 @@ use crate::Profile;
 use crate::error::{Context, Error, Result};
 
 const CHUNK: usize = 64 << 10;
+/// How long to leave an input alone that seems ready, and yet would block.
+const INPUT_RETRY: Duration = Duration::from_millis(100);
+const SIGKILL: u8 = 9;
+
+/// A program's standard input.
+pub trait Source: Read + AsFd {}
+impl<T: Read + AsFd> Source for T {}
 
 pub struct Invocation {
     pub call: Call,
@@ -26,6 +33,8 @@ pub struct Invocation {
     /// How much of the command's own input has been sent.
     input_sent: usize,
     input: Input,
+    /// Whether the reader of the program's output has gone away.
+    has_lost_reader: bool,
 }
 
 #[derive(PartialEq)]
@@ -38,7 +47,8 @@ enum Input {
 impl Invocation {
     pub fn new(mut call: Call, command: &Command) -> Result<Self> {
         let (events, outputs) = (command.parse_events()?, command.output_paths()?);
-        call.set_command_timeout(command.timeout);
+        call.deadline.set_command_timeout(command.timeout);
+        call.signaller = command.signaller.clone();
         call.send_all(&command.describe()?);
         for event in &events {
             call.send(event.kind, event.as_bytes());
@@ -51,6 +61,7 @@ impl Invocation {
             outputs,
             input_sent: 0,
             input: Input::Wanted,
+            has_lost_reader: false,
         })
     }
 
@@ -69,38 +80,68 @@ impl Invocation {
 
     pub fn stream(
         mut self,
-        stdin: Option<BorrowedFd<'_>>,
-        [stdout, stderr]: [&mut dyn Write; 2],
+        stdin: Option<&mut dyn Source>,
+        writers: [&mut dyn Write; 2],
     ) -> Result<Output> {
         let mut output = Output::default();
         let sampled = self.command.sampling.as_ref().zip(self.events.last());
         output.profile = sampled.map(|(it, event)| Profile::new(event.as_bytes(), it.max_bytes));
+        let status = self.follow(stdin, writers, &mut output);
+        self.call.signaller = None;
+        if let Some(signal) = self.call.cancelling_signal {
+            output.status = ExitStatus::from_raw(signal.into());
+            output.counts.clear();
+            if let Some(profile) = &mut output.profile {
+                profile.mark_truncated();
+            }
+        } else {
+            output.status = status?;
+            self.finish(&mut output)?;
+        }
+        if self.has_lost_reader {
+            output.status = ExitStatus::from_raw(libc::SIGPIPE);
+        }
+        Ok(output)
+    }
+
+    /// Returns when the program has ended.
+    fn follow(
+        &mut self,
+        mut stdin: Option<&mut dyn Source>,
+        [stdout, stderr]: [&mut dyn Write; 2],
+        output: &mut Output,
+    ) -> Result<ExitStatus> {
         loop {
-            self.feed(stdin)?;
-            let (to, bytes): (&mut dyn Write, _) = match self.call.receive()? {
-                (Kind::Stdout, bytes) => (stdout, bytes),
-                (Kind::Stderr, bytes) => (stderr, bytes),
+            self.feed(stdin.as_deref_mut())?;
+            match self.call.receive()? {
+                (Kind::Stdout, bytes) => self.pass_on(&bytes, stdout)?,
+                (Kind::Stderr, bytes) => self.pass_on(&bytes, stderr)?,
                 (Kind::Exited, status) => {
-                    output.status = ExitStatus::from_raw(self.call.word(&status)?.cast_signed());
-                    return self.finish(output);
+                    return Ok(ExitStatus::from_raw(self.call.word(&status)?.cast_signed()));
                 }
-                (kind, payload) => {
-                    self.take(kind, payload, &mut output)?;
-                    continue;
-                }
-            };
-            match to.write_all(&bytes).and_then(|()| to.flush()) {
-                Err(error) if error.kind() == ErrorKind::BrokenPipe => {
-                    output.status = ExitStatus::from_raw(libc::SIGPIPE);
-                    return Ok(output);
-                }
-                result => result.context("pass on the program's output")?,
+                (kind, payload) => self.take(kind, payload, output)?,
             }
         }
     }
 
+    fn pass_on(&mut self, bytes: &[u8], to: &mut dyn Write) -> Result<()> {
+        use ErrorKind::{BrokenPipe, ConnectionReset};
+        if self.has_lost_reader {
+            return Ok(());
+        }
+        match to.write_all(bytes).and_then(|()| to.flush()) {
+            Err(error) if matches!(error.kind(), BrokenPipe | ConnectionReset) => {
+                // The call goes on, to collect the counts and the last samples.
+                self.has_lost_reader = true;
+                self.call.signal(SIGKILL);
+                Ok(())
+            }
+            result => result.context("pass on the program's output"),
+        }
+    }
+
     /// Sends more input if the agent wants it, unless the agent speaks before `stdin` does.
-    fn feed(&mut self, stdin: Option<BorrowedFd<'_>>) -> Result<()> {
+    fn feed(&mut self, stdin: Option<&mut (dyn Source + '_)>) -> Result<()> {
         if self.input != Input::Wanted {
             return Ok(());
         }
@@ -111,18 +152,27 @@ impl Invocation {
         }
         match stdin {
             None if rest.next().is_none() => self.send_input(&[]),
-            Some(stdin) if self.input == Input::Wanted => {
-                self.call.await_answer()?;
-                let mut buffer = Vec::with_capacity(CHUNK);
-                while self.input == Input::Wanted && self.call.wait_for(stdin)? {
-                    // An input that cannot be read, such as a terminal that has hung up, has ended.
-                    match rustix::io::read(stdin, rustix::buffer::spare_capacity(&mut buffer)) {
-                        Err(Errno::AGAIN | Errno::INTR) => {}
-                        _ => self.send_input(&buffer),
+            Some(stdin) if self.input == Input::Wanted => self.feed_from(stdin)?,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn feed_from(&mut self, stdin: &mut dyn Source) -> Result<()> {
+        self.call.await_answer()?;
+        while self.input == Input::Wanted && self.call.wait_for(stdin.as_fd())? {
+            let mut buffer = vec![0; CHUNK];
+            match stdin.read(&mut buffer) {
+                Ok(length) => self.send_input(&buffer[..length]),
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    if self.call.wait_for_frame(INPUT_RETRY)? {
+                        break;
                     }
                 }
+                // An input that cannot be read, such as a terminal that has hung up, has ended.
+                Err(_) => self.send_input(&[]),
             }
-            _ => {}
         }
         Ok(())
     }
@@ -141,6 +191,21 @@ impl Invocation {
             // An agent that claims to have taken what it has not read would make the rest pile up.
             Kind::Taken => (!self.call.is_backed_up()).then(|| self.input = Input::Wanted),
             Kind::Records => output.profile.as_mut().map(|it| it.extend(&payload)),
+            Kind::MaxStack => {
+                let frames = self.call.word(&payload)?;
+                output.profile.as_mut().map(|it| it.set_max_stack(frames))
+            }
+            Kind::Lost => output
+                .profile
+                .as_mut()
+                .map(|profile| match payload.try_into() {
+                    Ok(count) => profile.set_lost(u64::from_le_bytes(count)),
+                    Err(_) => profile.mark_truncated(),
+                }),
+            Kind::OutOfMemory => {
+                output.ran_out_of_memory = true;
+                Some(())
+            }
             Kind::Counted => (self.counted().nth(output.counts.len()))
                 .and_then(|event| event.count(&payload))
                 .map(|count| output.counts.push(count)),
@@ -166,9 +231,12 @@ impl Invocation {
         })
     }
 
-    fn finish(mut self, mut output: Output) -> Result<Output> {
+    fn finish(&mut self, output: &mut Output) -> Result<()> {
         if output.counts.len() != self.counted().count() {
             return Err(self.call.nonsense());
+        }
+        if self.call.has_killed {
+            return Ok(());
         }
         for path in &self.outputs {
             match files::save(&mut self.call, path) {
@@ -176,7 +244,7 @@ impl Invocation {
                 result => result?,
             }
         }
-        Ok(output)
+        Ok(())
     }
 }
 

@@ -2,15 +2,18 @@
 
 mod call;
 mod command;
+mod deadline;
+mod diagnosis;
 pub mod event;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod exercise;
 mod files;
 mod invocation;
 mod running;
+mod signaller;
 
-use std::io::Write;
-use std::os::fd::BorrowedFd;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -20,6 +23,7 @@ use tallyvm_agent::protocol::{Kind, SEED_SIZE};
 pub use command::{Command, Output};
 pub use event::{Count, Sampling};
 pub use running::Running;
+pub use signaller::Signaller;
 
 use crate::Vm;
 use crate::error::{Context, Error, Result};
@@ -71,7 +75,25 @@ impl Vm {
         mut stdout: impl Write,
         mut stderr: impl Write,
     ) -> Result<Output> {
-        Invocation::new(self.call()?, command)?.stream(stdin, [&mut stdout, &mut stderr])
+        match stdin {
+            Some(stdin) => self.stream_from(command, &mut Descriptor(stdin), stdout, stderr),
+            None => {
+                Invocation::new(self.call()?, command)?.stream(None, [&mut stdout, &mut stderr])
+            }
+        }
+    }
+
+    /// As [`stream`](Self::stream), with a reader of your own. It is read only when its descriptor
+    /// is ready, so it must not buffer. After `WouldBlock` it is tried again a little later, and
+    /// any other error ends the input.
+    pub fn stream_from(
+        &self,
+        command: &Command,
+        stdin: &mut (impl Read + AsFd),
+        mut stdout: impl Write,
+        mut stderr: impl Write,
+    ) -> Result<Output> {
+        Invocation::new(self.call()?, command)?.stream(Some(stdin), [&mut stdout, &mut stderr])
     }
 
     /// Starts a command and leaves it running, also in the clones of a snapshot: a server, say.
@@ -117,6 +139,20 @@ impl Vm {
         let now = u64::try_from(now.as_nanos()).unwrap_or(0).to_le_bytes();
         call.send(Kind::Refresh, &[&agent.seed[..], &now].concat());
         Ok(call)
+    }
+}
+
+struct Descriptor<'a>(BorrowedFd<'a>);
+
+impl Read for Descriptor<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        Ok(rustix::io::read(self.0, buffer)?)
+    }
+}
+
+impl AsFd for Descriptor<'_> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0
     }
 }
 

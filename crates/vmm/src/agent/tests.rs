@@ -2,6 +2,7 @@
 
 use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::ExitStatusExt;
 use std::sync::mpsc;
 use std::task::{self, Poll, Wake, Waker};
 use std::{fs, thread};
@@ -24,6 +25,41 @@ fn frames(frames: &[(Kind, &[u8])]) -> Vec<u8> {
         protocol::send(&mut wire, *kind, payload).unwrap();
     }
     wire
+}
+
+/// Plays an agent of this `version` that reads up to a signal, and then says `rest`.
+/// Returns the signal too, if one came.
+fn signalled(version: &[u8], command: Command, rest: &[(Kind, &[u8])]) -> (Output, Option<u8>) {
+    let signaller = Signaller::new().unwrap();
+    let (invocation, mut guest) = invoke(&command.signaller(&signaller));
+    let running = Running::start(invocation).unwrap();
+    protocol::send(&mut guest, Kind::Hello, version).unwrap();
+    // More than the socket holds, so that the answer has been read when this is sent.
+    for _ in 0..32 {
+        protocol::send(&mut guest, Kind::Stdout, &[0; protocol::MAX_PAYLOAD]).unwrap();
+    }
+    signaller.send(libc::SIGKILL);
+    let mut heard = std::iter::from_fn(|| protocol::receive(&guest).ok());
+    let signal = heard.find(|(kind, _)| *kind == Kind::Signal);
+    _ = guest.write_all(&frames(rest)[5..]);
+    (running.wait().unwrap(), signal.map(|(_, bytes)| bytes[0]))
+}
+
+#[test]
+fn a_killed_program_gives_its_counts_but_not_its_files() {
+    let directory = tempfile::tempdir().unwrap();
+    let command = program().events(["cycles"]).sample(Sampling::new("cycles"));
+    let command = command.output(directory.path().join("out"));
+    let rest = [(Kind::Counted, &[1; 24][..]), (Kind::Exited, &[9, 0, 0, 0])];
+    let (output, signal) = signalled(&[2, 0, 0, 0], command.clone(), &rest);
+    assert_eq!((signal, output.status.signal()), (Some(9), Some(9)));
+    assert!(output.counts.len() == 1 && !output.profile.unwrap().is_truncated());
+    assert_eq!(fs::read_dir(&directory).unwrap().count(), 0);
+
+    // The first agent knows no signals.
+    let (output, signal) = signalled(&[], command, &rest);
+    assert_eq!((signal, output.status.signal()), (None, Some(9)));
+    assert!(output.counts.is_empty() && output.profile.unwrap().is_truncated());
 }
 
 #[test]
@@ -77,7 +113,10 @@ fn damaged_conversations_end_and_write_only_the_file_asked_for() {
         (Kind::Stderr, b"err"),
         (Kind::Taken, b""),
         (Kind::Records, &[8; 64]),
+        (Kind::MaxStack, &[1; 4]),
+        (Kind::Lost, &[1; 8]),
         (Kind::Counted, &[1; 24]),
+        (Kind::OutOfMemory, b""),
         SUCCESS,
         SET_UID_FILE,
         (Kind::FileData, b"data"),

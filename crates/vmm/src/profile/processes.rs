@@ -53,10 +53,11 @@ impl<'a> Processes<'a> {
                         *mappings = Rc::default();
                     }
                 }
-                let mappings = Rc::make_mut(mappings);
-                let covered = mappings.extract_if(start..start.saturating_add(size), |_, _| true);
-                covered.for_each(drop);
-                mappings.insert(start, Mapping { size, offset, path });
+                map(
+                    Rc::make_mut(mappings),
+                    start,
+                    Mapping { size, offset, path },
+                );
             }
             _ => {}
         }
@@ -73,4 +74,24 @@ impl<'a> Processes<'a> {
         let within = Some(address - start).filter(|&within| within < mapping.size)?;
         Some((mapping.path, mapping.offset.checked_add(within)?))
     }
+}
+
+/// What the new mapping covers only in part keeps the rest.
+fn map<'a>(mappings: &mut BTreeMap<u64, Mapping<'a>>, start: u64, new: Mapping<'a>) {
+    let end = start.saturating_add(new.size);
+    if let Some((&old_start, &old)) = mappings.range(..end).next_back()
+        && let covered = end - old_start
+        && covered < old.size
+    {
+        mappings.entry(end).or_insert(Mapping {
+            size: old.size - covered,
+            offset: old.offset.saturating_add(covered),
+            path: old.path,
+        });
+    }
+    if let Some((&old_start, old)) = mappings.range_mut(..start).next_back() {
+        old.size = old.size.min(start - old_start);
+    }
+    mappings.extract_if(start..end, |_, _| true).for_each(drop);
+    mappings.insert(start, new);
 }

@@ -9,6 +9,15 @@ pub const SAMPLE_FIELDS: u64 = (perf::PERF_SAMPLE_IP
     | perf::PERF_SAMPLE_PERIOD
     | perf::PERF_SAMPLE_CALLCHAIN) as u64;
 
+const HAVE_A_SHAPE: [u32; 6] = [
+    perf::PERF_RECORD_SAMPLE,
+    perf::PERF_RECORD_MMAP,
+    perf::PERF_RECORD_COMM,
+    perf::PERF_RECORD_FORK,
+    perf::PERF_RECORD_LOST,
+    perf::PERF_RECORD_LOST_SAMPLES,
+];
+
 pub type Word = [u8; 8];
 
 pub struct Record<'a> {
@@ -19,11 +28,10 @@ pub struct Record<'a> {
 
 #[cfg_attr(not(feature = "flame-graph"), allow(dead_code))]
 pub enum Meaning<'a> {
-    /// The innermost address comes first.
     Sample {
         process: u32,
         period: u64,
-        stack: &'a [Word],
+        stack: Stack<'a>,
     },
     Map {
         process: u32,
@@ -41,24 +49,95 @@ pub enum Meaning<'a> {
         parent: u32,
     },
     Lost(u64),
+    /// The kernel has stopped sampling until its next tick.
+    Throttle,
+    /// Of use to perf, but not to us.
+    Other,
+    /// Of a kind that we did not ask for.
+    Unknown,
+    /// Not whole, or not of its kind's shape.
+    Damaged,
+}
+
+/// A sample's call chain: addresses, and markers that say whose the next ones are.
+#[derive(Clone, Copy)]
+pub struct Stack<'a>(&'a [Word]);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Context {
+    Kernel,
+    User,
     Other,
 }
 
-/// Stops at the first record that is not whole, or not of its kind's shape.
-pub fn parse(bytes: &[u8]) -> impl Iterator<Item = Record<'_>> {
-    let mut rest: &[Word] = bytes.as_chunks().0;
+#[cfg_attr(not(feature = "flame-graph"), allow(dead_code))]
+pub struct Frame {
+    pub context: Context,
+    /// For a caller, an address within its call and not the one after it.
+    pub address: u64,
+}
+
+impl Stack<'_> {
+    /// The innermost comes first.
+    pub fn frames(self) -> impl Iterator<Item = Frame> {
+        let mut context = Context::Other;
+        let mut is_caller = false;
+        self.0.iter().filter_map(move |word| {
+            let word = u64::from_le_bytes(*word);
+            // The user's part is the last, and a wrong frame pointer can put any value there.
+            if word >= perf::PERF_CONTEXT_MAX && context != Context::User {
+                context = match word {
+                    perf::PERF_CONTEXT_KERNEL => Context::Kernel,
+                    perf::PERF_CONTEXT_USER => Context::User,
+                    _ => Context::Other,
+                };
+                is_caller = false;
+                return None;
+            }
+            let address = word.saturating_sub(is_caller.into());
+            is_caller = true;
+            Some(Frame { context, address })
+        })
+    }
+}
+
+/// A record whose size cannot be right is the last, for the next cannot be found.
+pub fn parse(mut rest: &[u8]) -> impl Iterator<Item = Record<'_>> {
     std::iter::from_fn(move || {
-        let &[a, b, c, d, misc @ .., low, high] = rest.first()?;
-        let size = usize::from(u16::from_le_bytes([low, high]));
-        let words = rest.split_off(..size / 8).filter(|_| size % 8 == 0)?;
-        let (kind, misc) = (u32::from_le_bytes([a, b, c, d]), u16::from_le_bytes(misc));
-        let (time, meaning) = read(kind, misc.into(), words.get(1..)?)?;
+        if rest.is_empty() {
+            return None;
+        }
+        let (bytes, content) = match size_of_first(rest) {
+            Some(size) => (&rest[..size], read_whole(&rest[..size])),
+            None => (rest, None),
+        };
+        rest = &rest[bytes.len()..];
+        let (time, meaning) = content.unwrap_or((&[0; 8], Meaning::Damaged));
         Some(Record {
-            bytes: words.as_flattened(),
+            bytes,
             time: u64::from_le_bytes(*time),
             meaning,
         })
     })
+}
+
+/// The record that tells perf of `count` lost ones.
+pub fn lost(count: u64, time: u64) -> Vec<u8> {
+    const SIZE: u64 = 5 * 8;
+    let header = u64::from(perf::PERF_RECORD_LOST) | SIZE << 48;
+    [header, 0, count, 0, time].map(u64::to_le_bytes).concat()
+}
+
+fn size_of_first(bytes: &[u8]) -> Option<usize> {
+    let &[.., low, high]: &Word = bytes.first_chunk()?;
+    let size = usize::from(u16::from_le_bytes([low, high]));
+    (size > 0 && size % 8 == 0 && size <= bytes.len()).then_some(size)
+}
+
+fn read_whole(record: &[u8]) -> Option<(&Word, Meaning<'_>)> {
+    let (&[a, b, c, d, misc @ .., _, _], body) = record.as_chunks::<8>().0.split_first()?;
+    let kind = u32::from_le_bytes([a, b, c, d]);
+    read(kind, u16::from_le_bytes(misc).into(), body)
 }
 
 fn read(kind: u32, misc: u32, body: &[Word]) -> Option<(&Word, Meaning<'_>)> {
@@ -71,7 +150,7 @@ fn read(kind: u32, misc: u32, body: &[Word]) -> Option<(&Word, Meaning<'_>)> {
             let sample = Meaning::Sample {
                 process: process(ids),
                 period: number(period),
-                stack,
+                stack: Stack(stack),
             };
             return (number(depth) == stack.len() as u64).then_some((time, sample));
         }
@@ -94,10 +173,11 @@ fn read(kind: u32, misc: u32, body: &[Word]) -> Option<(&Word, Meaning<'_>)> {
             Meaning::Fork { process, parent }
         }
         (perf::PERF_RECORD_LOST, [_, count, ..]) => Meaning::Lost(number(count)),
-        (perf::PERF_RECORD_EXIT | perf::PERF_RECORD_THROTTLE | perf::PERF_RECORD_UNTHROTTLE, _) => {
-            Meaning::Other
-        }
-        _ => return None,
+        (perf::PERF_RECORD_LOST_SAMPLES, [count, ..]) => Meaning::Lost(number(count)),
+        (perf::PERF_RECORD_THROTTLE, _) => Meaning::Throttle,
+        (perf::PERF_RECORD_EXIT | perf::PERF_RECORD_UNTHROTTLE, _) => Meaning::Other,
+        _ if HAVE_A_SHAPE.contains(&kind) => return None,
+        _ => return Some((&[0; 8], Meaning::Unknown)),
     };
     Some((body.last()?, meaning))
 }

@@ -8,22 +8,23 @@ use std::path::Path;
 use std::sync::Arc;
 
 use inferno::flamegraph;
-use perf_event_open_sys::bindings::PERF_CONTEXT_MAX;
 
 use super::Profile;
 use super::processes::Processes;
-use super::records::Meaning;
+use super::records::{Context, Frame, Meaning};
 use super::symbols::Symbols;
 use crate::Vm;
 use crate::error::{Error, Result};
 
 const KERNEL_SYMBOLS: &[u8] = b"/proc/kallsyms";
 const UNKNOWN: &str = "[unknown]";
+/// Stands for the callers that the guest's kernel has left out.
+const TRUNCATED: &str = "[truncated]";
 /// The most files to read symbols from, and their size together.
 const MAX_FILES: usize = 256;
 const MAX_FILE_BYTES: usize = 1 << 30;
-/// Linux's own default.
-const MAX_DEPTH: usize = 127;
+/// So that a flame graph's sums cannot overflow. A real profile stays far below it.
+const MAX_WEIGHT: u64 = 1 << 56;
 
 /// A profile's call stacks, by the names of their functions.
 ///
@@ -36,11 +37,16 @@ const MAX_DEPTH: usize = 127;
 /// # Ok(()) }
 /// ```
 #[derive(Clone, Debug, Default)]
-pub struct Stacks(BTreeMap<Vec<Arc<str>>, u64>);
+pub struct Stacks {
+    weights: BTreeMap<Vec<Arc<str>>, u64>,
+    /// What the profile lacks, if anything.
+    warning: Option<String>,
+}
 
 impl Profile {
     /// Names the functions, from the files of the guest that was sampled, which must still run.
-    /// A function without a symbol gets its file's name in brackets.
+    /// A function without a symbol gets its file's name in brackets, and a stack that was cut
+    /// starts with `[truncated]`.
     pub fn stacks(&self, vm: &Vm) -> Result<Stacks> {
         self.stacks_from(&mut |path| match vm.read_file(path) {
             Err(Error::GuestFile { .. }) => Ok(Vec::new()),
@@ -48,9 +54,14 @@ impl Profile {
         })
     }
 
-    fn stacks_from(&self, read: &mut dyn FnMut(&Path) -> Result<Vec<u8>>) -> Result<Stacks> {
-        let (mut processes, mut stacks) = (Processes::default(), Stacks::default());
+    pub(super) fn stacks_from(
+        &self,
+        read: &mut dyn FnMut(&Path) -> Result<Vec<u8>>,
+    ) -> Result<Stacks> {
+        let mut processes = Processes::default();
         let mut names = Names::default();
+        let mut weights = BTreeMap::new();
+        let mut room = MAX_WEIGHT;
         for record in self.in_order() {
             processes.follow(&record.meaning);
             let Meaning::Sample {
@@ -62,35 +73,48 @@ impl Profile {
                 continue;
             };
             let mut frames = Vec::new();
-            for address in calls(stack.iter().copied().map(u64::from_le_bytes)) {
-                frames.push(match address.cast_signed() {
-                    ..0 => names.at(KERNEL_SYMBOLS, address, read)?,
-                    _ => match processes.locate(process, address) {
-                        Some((path, offset)) => names.at(path, offset, read)?,
-                        None => names.shared(UNKNOWN),
-                    },
+            for Frame { context, address } in stack.frames() {
+                let place = match context {
+                    Context::Kernel => Some((KERNEL_SYMBOLS, address)),
+                    Context::User => processes.locate(process, address),
+                    Context::Other => None,
+                };
+                frames.push(match place {
+                    Some((file, place)) => names.at(file, place, read)?,
+                    None => names.shared(UNKNOWN),
                 });
+            }
+            if self.is_cut(stack) {
+                frames.push(names.shared(TRUNCATED));
             }
             let name = processes.name(process).unwrap_or(UNKNOWN.as_bytes());
             frames.push(names.shared(&String::from_utf8_lossy(&name[..name.len().min(16)])));
             frames.reverse();
-            let weight = stacks.0.entry(frames).or_default();
-            // So that a flame graph's sums cannot overflow.
-            *weight += period.min(u32::MAX.into());
+            let weight = period.min(room);
+            room -= weight;
+            *weights.entry(frames).or_default() += weight;
         }
-        Ok(stacks)
+        let warning = self.warning();
+        Ok(Stacks { weights, warning })
     }
-}
 
-/// Leaves out the markers before the kernel's and the user's part, and turns each return address
-/// into one within its call.
-fn calls(stack: impl Iterator<Item = u64>) -> impl Iterator<Item = u64> {
-    let mut is_innermost = true;
-    let adjust = move |address: u64| {
-        let was_innermost = std::mem::replace(&mut is_innermost, address >= PERF_CONTEXT_MAX);
-        (!is_innermost).then(|| address.saturating_sub((!was_innermost).into()))
-    };
-    stack.filter_map(adjust).take(MAX_DEPTH)
+    /// For the flame graph, which is passed around without the messages that came with it.
+    fn warning(&self) -> Option<String> {
+        let mut gaps = Vec::new();
+        if let count @ 1.. = self.lost() {
+            gaps.push(format!("{count} samples were lost"));
+        }
+        if self.throttles() > 0 {
+            gaps.push("sampling was throttled".into());
+        }
+        if let count @ 1.. = self.cut_stacks() {
+            gaps.push(format!("{count} stacks were cut"));
+        }
+        if self.is_truncated() {
+            gaps.push("the recording was cut short".into());
+        }
+        (!gaps.is_empty()).then(|| format!("Incomplete: {}", gaps.join(", ")))
+    }
 }
 
 #[derive(Default)]
@@ -159,7 +183,9 @@ impl<'a> Names<'a> {
 impl Stacks {
     /// Each stack, from the program's name to the innermost function, with the events counted there.
     pub fn iter(&self) -> impl Iterator<Item = (Vec<&str>, u64)> {
-        (self.0.iter()).map(|(frames, weight)| (frames.iter().map(|it| &**it).collect(), *weight))
+        self.weights
+            .iter()
+            .map(|(frames, weight)| (frames.iter().map(|it| &**it).collect(), *weight))
     }
 
     /// Writes a line for each stack, in the folded form that speedscope and flame graph tools read.
@@ -169,17 +195,18 @@ impl Stacks {
     }
 
     /// Writes a flame graph as an SVG file, which can be zoomed and searched in a browser.
-    /// It fails if there is no stack.
+    /// If samples are missing, its subtitle says so. It fails if there is no stack.
     pub fn write_flame_graph(&self, title: &str, to: impl Write) -> io::Result<()> {
         let mut options = flamegraph::Options::default();
         options.title = title.replace(char::is_control, " ");
+        options.subtitle = self.warning.clone();
         options.count_name = "events".into();
         options.hash = true;
         let lines = Vec::from_iter(self.lines());
         flamegraph::from_lines(&mut options, lines.iter().map(String::as_str), to)
     }
 
-    fn lines(&self) -> impl Iterator<Item = String> {
+    pub(super) fn lines(&self) -> impl Iterator<Item = String> {
         (self.iter()).map(|(frames, weight)| format!("{} {weight}", frames.join(";")))
     }
 }
@@ -190,90 +217,4 @@ pub fn exercise(profile: &Profile) {
     let stacks = (profile.stacks_from(&mut |_| Ok(profile.records.clone()))).unwrap();
     assert!(stacks.lines().all(|line| !line.contains(char::is_control)));
     _ = stacks.write_flame_graph("", io::sink());
-}
-
-#[cfg(test)]
-mod tests {
-    use perf_event_open_sys::bindings as perf;
-
-    use super::*;
-
-    const PARENT: u64 = 7;
-    const CHILD: u64 = 8;
-
-    fn record(kind: u32, words: &[u64], text: &str, trailer: &[u64]) -> Vec<u8> {
-        let mut body = Vec::from_iter(words.iter().flat_map(|word| word.to_le_bytes()));
-        if !text.is_empty() {
-            body.extend(text.bytes());
-            body.resize((body.len() + 1).next_multiple_of(8), 0);
-        }
-        body.extend(trailer.iter().flat_map(|word| word.to_le_bytes()));
-        let misc = u64::from(perf::PERF_RECORD_MISC_COMM_EXEC);
-        let header = u64::from(kind) | misc << 32 | (8 + body.len() as u64) << 48;
-        [&header.to_le_bytes(), &body[..]].concat()
-    }
-
-    /// A child's sample arrives ahead of what explains it, as another CPU's can.
-    fn profile(name: &str) -> Profile {
-        let (kernel, user) = (perf::PERF_CONTEXT_KERNEL, perf::PERF_CONTEXT_USER);
-        let stack = [
-            kernel,
-            0xffff_ffff_8100_0010,
-            0xffff_ffff_8100_0010,
-            user,
-            0x1000,
-            0x9000,
-        ];
-        let mut profile = Profile::new(&[], usize::MAX);
-        for bytes in [
-            record(perf::PERF_RECORD_SAMPLE, &[0, CHILD, 4, 500, 6], "", &stack),
-            record(perf::PERF_RECORD_COMM, &[PARENT], name, &[PARENT, 1]),
-            record(
-                perf::PERF_RECORD_MMAP,
-                &[PARENT, 0x1000, 0x1000, 0],
-                "/lib/a.so",
-                &[PARENT, 2],
-            ),
-            record(
-                perf::PERF_RECORD_FORK,
-                &[PARENT << 32 | CHILD, 0, 3],
-                "",
-                &[PARENT, 3],
-            ),
-        ] {
-            profile.extend(&bytes);
-        }
-        profile
-    }
-
-    fn stacks(name: &str) -> Stacks {
-        let kallsyms = b"ffffffff81000000 T caller\nffffffff81000010 T callee\n";
-        (profile(name).stacks_from(&mut |_| Ok(kallsyms.into()))).unwrap()
-    }
-
-    #[test]
-    fn a_child_has_its_parents_name_and_files() {
-        let lines = Vec::from_iter(stacks("sh").lines());
-        assert_eq!(lines, ["sh;[unknown];[a.so];caller_[k];callee_[k] 500"]);
-    }
-
-    #[test]
-    fn names_and_titles_stay_text() {
-        let mut svg = Vec::new();
-        (stacks("<b>;\n&").write_flame_graph("<i>\x01", &mut svg)).unwrap();
-        let svg = String::from_utf8(svg).unwrap();
-        assert!(svg.contains("&lt;b&gt;??&amp; (500 events") && svg.contains("&lt;i&gt;"));
-        assert!(!svg.contains("<b>") && !svg.contains("<i>") && !svg.contains('\x01'));
-    }
-
-    #[test]
-    fn damaged_records_do_no_harm() {
-        let mut random = fastrand::Rng::with_seed(7);
-        for _ in 0..300 {
-            let mut profile = profile("sh");
-            let place = random.usize(..profile.records.len());
-            profile.records[place] = random.u8(..);
-            super::super::exercise(&profile);
-        }
-    }
 }

@@ -13,6 +13,7 @@ use crate::input::Input;
 
 /// The agent mounts these, which hides whatever the archive has put there.
 pub const MOUNT_POINTS: [&str; 3] = ["/dev", "/proc", "/sys"];
+const STANDARD_DIRECTORIES: [&str; 6] = ["/etc", "/root", "/run", "/tmp", "/var", "/var/tmp"];
 
 /// An entry's header, its name's terminator, and the most padding that it can have.
 const ENTRY_OVERHEAD: u64 = 110 + 1 + 3 + 3;
@@ -53,9 +54,15 @@ impl Archive {
         (names.chain(contents)).fold(own as u64, u64::saturating_add)
     }
 
+    /// An upper bound for the memory that it takes when it is unpacked.
+    pub fn unpacked_size(&self) -> u64 {
+        self.size().saturating_add(4096 * self.files.len() as u64)
+    }
+
     pub fn write(&self, mut to: impl Write) -> Result<()> {
         for path in self.directories() {
-            let mode = if path == "/tmp" { 0o1777 } else { 0o755 };
+            let is_shared = path == "/tmp" || path == "/var/tmp";
+            let mode = if is_shared { 0o1777 } else { 0o755 };
             append(&mut to, entry(path, libc::S_IFDIR | mode), 0, |_| Ok(()))?;
         }
         let console = entry("/dev/console".as_ref(), libc::S_IFCHR | 0o600);
@@ -82,12 +89,8 @@ impl Archive {
     fn directories(&self) -> BTreeSet<&Path> {
         (self.files.keys())
             .flat_map(|path| path.ancestors().skip(1))
-            .chain(
-                MOUNT_POINTS
-                    .into_iter()
-                    .chain(["/root", "/tmp"])
-                    .map(Path::new),
-            )
+            .chain(MOUNT_POINTS.map(Path::new))
+            .chain(STANDARD_DIRECTORIES.map(Path::new))
             .filter(|path| path.parent().is_some())
             .collect()
     }

@@ -29,6 +29,10 @@ const STANDARD_LINKS: [(&str, &str); 4] = [
     ("/dev/stdout", "/proc/self/fd/1"),
     ("/dev/stderr", "/proc/self/fd/2"),
 ];
+/// What glibc loads by itself: to unwind a thread that exits, and before 2.34 to look names up.
+const LOADED_BY_GLIBC: [&str; 3] = ["libgcc_s.so.1", "libnss_files.so.2", "libnss_dns.so.2"];
+/// Every loader searches one of these last, so a library there hides no other.
+pub const LAST_LIBRARY_DIRECTORIES: [&str; 2] = ["/usr/lib", "/usr/lib64"];
 /// How much of a script Linux reads for its `#!` line.
 const SHEBANG_LIMIT: usize = 256;
 
@@ -72,8 +76,16 @@ impl Bundle {
         let name = path.file_name().unwrap_or_default();
         let guest = self.directory.join(name);
         self.archive.add(&guest, &file)?;
-        if is_executable(&file) || name.to_string_lossy().contains(".so") {
+        let is_library = name.to_string_lossy().contains(".so");
+        if is_executable(&file) || is_library {
             self.add_needs(&file, &guest, 0)?;
+        }
+        if is_library {
+            // `dlopen` then finds it by its name alone, and by the path that it has on the host.
+            let by_name = LAST_LIBRARY_DIRECTORIES.map(|it| Path::new(it).join(name));
+            for link in by_name.into_iter().chain([self.directory.join(path)]) {
+                self.links.entry(link).or_insert_with(|| guest.clone());
+            }
         }
         // It may be mere data, so what it lacks matters only if it turns out to be the program.
         self.given.insert(name.into(), self.lack.take());
@@ -174,22 +186,43 @@ impl Bundle {
         let mut queue = VecDeque::from([(needs.libraries, search)]);
         while let Some((names, search)) = queue.pop_front() {
             for name in names.into_iter().filter(|name| loaded.insert(name.clone())) {
-                let Some(place) = self.finder.find(&name, &search) else {
+                let Some(place) = self.finder.find(&name, &search)? else {
                     self.lack = Some(format!(
                         "it needs {name:?}, which is not on this host; install it or set LD_LIBRARY_PATH"
                     ));
                     continue;
                 };
-                let needs = elf_needs(&self.add_file(&place)?.0)?;
-                let origin = origin(&place.host, &place.guest);
+                let (needs, origin) = self.add_library(&place)?;
                 let search = search.of_dependency(&needs, &origin);
-                if !self.library_directories.contains(&origin.guest) {
-                    self.library_directories.push(origin.guest);
+                let mut libraries = needs.libraries;
+                if name == "libc.so.6" {
+                    libraries.extend(self.libraries_loaded_by_glibc(&search)?);
                 }
-                queue.push_back((needs.libraries, search));
+                queue.push_back((libraries, search));
             }
         }
         Ok(())
+    }
+
+    /// Returns what it needs in turn, and its `$ORIGIN`.
+    fn add_library(&mut self, place: &Place) -> Result<(Needs, Place)> {
+        let needs = elf_needs(&self.add_file(place)?.0)?;
+        let origin = origin(&place.host, &place.guest);
+        if !self.library_directories.contains(&origin.guest) {
+            self.library_directories.push(origin.guest.clone());
+        }
+        Ok((needs, origin))
+    }
+
+    /// Those that the host has. Without them a program fails there too.
+    fn libraries_loaded_by_glibc(&mut self, search: &SearchPath) -> Result<Vec<OsString>> {
+        let mut names = Vec::new();
+        for name in LOADED_BY_GLIBC.map(OsString::from) {
+            if self.finder.find(&name, search)?.is_some() {
+                names.push(name);
+            }
+        }
+        Ok(names)
     }
 
     fn add_interpreter(&mut self, script: &Shebang<'_>, depth: u8) -> Result<()> {

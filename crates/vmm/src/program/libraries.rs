@@ -5,11 +5,13 @@
 use std::collections::HashMap;
 use std::ffi::{CStr, OsStr, OsString};
 use std::fs::File;
+use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use crate::elf::{Elf, Needs};
+use crate::error::{Context, Result};
 
 const CACHE: &str = "/etc/ld.so.cache";
 /// Those of Debian's loader, then those of the others.
@@ -95,30 +97,44 @@ impl Finder {
         }
     }
 
-    pub fn find(&mut self, name: &OsStr, own: &SearchPath) -> Option<Place> {
+    pub fn find(&mut self, name: &OsStr, own: &SearchPath) -> Result<Option<Place>> {
         if name.as_bytes().contains(&b'/') {
-            return Some(Place::same(name)).filter(is_library);
+            let place = Place::same(name);
+            return Ok(is_library(&place)?.then_some(place));
         }
         let system = SYSTEM_DIRECTORIES.map(Place::same);
         let rpath = own.rpath.iter().filter(|_| own.runpath.is_none());
-        let (directory, is_own) = (rpath.map(|place| (place, true)))
+        let directories = (rpath.map(|place| (place, true)))
             .chain(self.environment.iter().map(|place| (place, false)))
             .chain(own.runpath.iter().flatten().map(|place| (place, true)))
-            .chain((self.cache.get(name).into_iter().chain(&system)).map(|place| (place, false)))
-            .find(|(directory, _)| is_library(&directory.join(name)))?;
-
-        let path = &directory.guest;
-        let is_usual = is_own || system.iter().any(|place| place.guest == *path);
-        if !is_usual && !self.unusual_directories.contains(path) {
-            self.unusual_directories.push(path.clone());
+            .chain((self.cache.get(name).into_iter().chain(&system)).map(|place| (place, false)));
+        for (directory, is_own) in directories {
+            if !is_library(&directory.join(name))? {
+                continue;
+            }
+            let path = &directory.guest;
+            let is_usual = is_own || system.iter().any(|place| place.guest == *path);
+            if !is_usual && !self.unusual_directories.contains(path) {
+                self.unusual_directories.push(path.clone());
+            }
+            return Ok(Some(directory.join(name)));
         }
-        Some(directory.join(name))
+        Ok(None)
     }
 }
 
-fn is_library(place: &Place) -> bool {
-    place.host.is_file()
-        && File::open(&place.host).is_ok_and(|file| matches!(Elf::read(&file), Ok(Some(_))))
+/// As for the loader, a file that we may not read is passed over, but any other failure is one.
+fn is_library(place: &Place) -> Result<bool> {
+    if !place.host.is_file() {
+        return Ok(false);
+    }
+    match File::open(&place.host) {
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(false),
+        opened => {
+            let file = opened.file_context("read the library", &place.host)?;
+            Ok(matches!(Elf::read(&file), Ok(Some(_))))
+        }
+    }
 }
 
 /// The directory of each x86-64 library, from glibc's `struct cache_file_new`.
@@ -159,7 +175,7 @@ mod tests {
     fn the_hosts_cache_names_its_c_library_and_any_prefix_of_it_is_harmless() {
         let bytes = fs::read(CACHE).unwrap();
         let directory = &parse_cache(&bytes).unwrap()[OsStr::new("libc.so.6")];
-        assert!(is_library(&directory.join("libc.so.6")));
+        assert!(is_library(&directory.join("libc.so.6")).unwrap());
         for length in 0..200 {
             assert!(parse_cache(&bytes[..length]).is_none_or(|cache| cache.is_empty()));
         }

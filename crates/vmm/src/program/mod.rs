@@ -8,6 +8,7 @@ mod bundle;
 mod frames;
 pub(crate) mod libraries;
 pub(crate) mod modules;
+mod resolver;
 mod root_disk;
 mod setup;
 pub(crate) mod shebang;
@@ -21,9 +22,13 @@ pub use setup::Contents;
 
 use crate::Error;
 
-/// A tmpfs would refuse to hold more than half of the memory.
-pub const KERNEL_ARGUMENTS: &str = "rdinit=/.tallyvm-agent rootfstype=ramfs";
 const AGENT_PATH: &str = "/.tallyvm-agent";
+
+/// A ramfs can be given more files than a tmpfs, but it panics the guest when it is full.
+pub fn kernel_arguments(files_fit_in_tmpfs: bool) -> String {
+    let root = if files_fit_in_tmpfs { "tmpfs" } else { "ramfs" };
+    format!("rdinit={AGENT_PATH} rootfstype={root}")
+}
 
 pub fn cannot_run(program: impl Into<PathBuf>, problem: impl Into<String>) -> Error {
     Error::ProgramCannotRun {

@@ -10,7 +10,9 @@ use std::path::{Path, PathBuf};
 use tallyvm_agent::protocol::{HOST_FILES, Kind};
 
 use super::archive::MOUNT_POINTS;
-use super::bundle::{Bundle, STANDARD_PATH, search_list, standard_environment};
+use super::bundle::{
+    Bundle, LAST_LIBRARY_DIRECTORIES, STANDARD_PATH, search_list, standard_environment,
+};
 use super::frames::Frames;
 use super::setup::add_places;
 use crate::Drive;
@@ -62,8 +64,9 @@ fn loader(bundle: &Bundle, program: &Path) -> Option<[OsString; 2]> {
     let loader = bundle
         .loaders
         .get(bundle.links.get(&name).unwrap_or(&name))?;
-    let directories = bundle.library_directories.iter();
-    let libraries = Vec::from_iter(directories.map(|directory| beside_disk(directory)));
+    let directories = bundle.library_directories.iter().map(PathBuf::as_path);
+    let directories = directories.chain([Path::new(LAST_LIBRARY_DIRECTORIES[0])]);
+    let libraries = Vec::from_iter(directories.map(beside_disk));
     Some([beside_disk(loader).into(), search_list(&libraries)])
 }
 

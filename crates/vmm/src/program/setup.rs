@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use tallyvm_agent::protocol::Kind;
 
 use super::bundle::Bundle;
-use super::{Archive, Frames, is_named_like_perf, root_disk};
+use super::{Archive, Frames, is_named_like_perf, resolver, root_disk};
 use crate::error::{Context, Error, Result};
 use crate::{Interface, Machine};
 
@@ -39,6 +39,7 @@ impl Contents {
             }
         }
         add_interfaces(&mut frames, &machine.interfaces);
+        frames.add(Kind::MaxFileSize, [machine.memory().to_string()]);
         // A command may start perf through a script.
         if self.files.iter().any(|path| is_named_like_perf(path)) {
             frames.add::<&OsStr>(Kind::UseSockets, []);
@@ -67,8 +68,11 @@ pub fn add_places(
 }
 
 fn add_interfaces(frames: &mut Frames, interfaces: &[Interface]) {
-    if !interfaces.is_empty() {
-        frames.add(Kind::Interface, ["lo"]);
+    let mut addresses = interfaces.iter().flat_map(|interface| &interface.ipv4);
+    if addresses.any(|ip| ip.gateway.is_some())
+        && let Some(lines) = resolver::of_host()
+    {
+        frames.add(Kind::Resolver, [lines]);
     }
     for (index, interface) in interfaces.iter().enumerate() {
         let addresses = interface
