@@ -8,6 +8,7 @@ mod firecracker;
 mod launch;
 mod manual;
 mod record;
+mod remedy;
 mod run;
 mod sandbox;
 mod stat;
@@ -67,7 +68,7 @@ fn main() -> ExitCode {
 }
 
 fn fail(error: &Error) -> u8 {
-    notify(describe(error));
+    notify(remedy::with_flags(error));
     match error {
         Error::ProgramNotFound(_) => NOT_FOUND,
         Error::ProgramCannotRun { .. } => CANNOT_RUN,
