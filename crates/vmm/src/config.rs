@@ -10,7 +10,7 @@ mod rate_limit;
 mod vsock;
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 pub use balloon::Balloon;
 pub use drive::{Cache, Drive};
@@ -48,6 +48,7 @@ pub struct ConfigBuilder {
 #[derive(Clone, Debug)]
 pub struct Config {
     pub(crate) kernel: Kernel,
+    kernel_path: PathBuf,
     pub(crate) initrd: Option<Input>,
     pub(crate) cmdline: String,
     pub(crate) machine: Machine,
@@ -201,7 +202,7 @@ impl ConfigBuilder {
         self.check()?;
         let machine = self.machine;
         machine.drives.iter().try_for_each(Drive::check)?;
-        let kernel = Kernel::inspect(self.kernel)?;
+        let kernel = Kernel::inspect(self.kernel.clone())?;
         let pack = || {
             let modules =
                 (self.modules.as_ref()).map(|it| modules::resolve(it, &machine.drivers()));
@@ -225,6 +226,7 @@ impl ConfigBuilder {
                 .cmdline
                 .build(&kernel, arguments.as_slice(), machine.device_count())?,
             kernel,
+            kernel_path: self.kernel,
             initrd: (self.initrd)
                 .map(|path| Input::check(path, "read the initrd"))
                 .transpose()?,
@@ -247,6 +249,16 @@ impl Config {
             contents: Contents::default(),
             modules: None,
         }
+    }
+
+    /// The host's files that the machine is made from: its kernel, initrd and disks, and all that
+    /// is copied in.
+    pub fn input_paths(&self) -> Vec<&Path> {
+        let mut paths = vec![self.kernel_path.as_path()];
+        paths.extend(self.initrd.iter().map(|initrd| initrd.path.as_path()));
+        paths.extend(self.machine.drives.iter().map(|drive| drive.path.as_path()));
+        paths.extend(self.archive.iter().flat_map(Archive::host_paths));
+        paths
     }
 
     /// The size of the user's initrd and of the program's archive, which follows it.

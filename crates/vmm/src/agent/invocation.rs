@@ -65,6 +65,11 @@ impl Invocation {
         })
     }
 
+    #[allow(dead_code)]
+    pub fn has_outputs(&self) -> bool {
+        !self.outputs.is_empty()
+    }
+
     pub fn collect(self) -> Result<Output> {
         let limit = self.command.max_output;
         let room = Cell::new(Some(limit));

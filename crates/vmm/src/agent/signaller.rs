@@ -53,7 +53,7 @@ impl Signaller {
     ///
     /// After `SIGKILL` the command's [output files](crate::Command::output) are not copied back,
     /// as they may be half written. A program that the guest has yet to start counts as killed by
-    /// any signal, and has no counts. So does one in a snapshot that release 0.1.0 took.
+    /// any signal, and has no counts. So does one in a snapshot whose agent is too old for signals.
     pub fn send(&self, signal: i32) {
         if let Ok(signal @ 1..=64) = u8::try_from(signal) {
             // It fails only with hundreds of signals waiting.

@@ -43,6 +43,10 @@ impl Archive {
         }
     }
 
+    pub fn host_paths(&self) -> impl Iterator<Item = &Path> {
+        self.files.values().map(|file| file.path.as_path())
+    }
+
     /// An upper bound. Linux skips the zeros that follow an archive.
     pub fn size(&self) -> u64 {
         let names = (self.directories().into_iter())
