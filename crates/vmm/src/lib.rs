@@ -57,7 +57,7 @@ mod vcpu;
 mod vm;
 mod x86;
 
-pub use agent::{Command, Count, Output, Running, Sampling};
+pub use agent::{Command, Count, Output, Running, Sampling, Signaller};
 pub use config::{
     Balloon, Cache, Config, ConfigBuilder, Drive, Entropy, Interface, Ipv4Settings, MacAddress,
     Machine, RateLimit, TokenBucket, Vsock,

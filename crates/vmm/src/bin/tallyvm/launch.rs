@@ -1,19 +1,41 @@
 //! What `run`, `stat` and `record` share: from flags to a running machine, and its exit code.
 
-use std::io;
-use std::os::fd::AsFd;
-use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::thread;
-use std::time::Duration;
 
 use tallyvm::pmu::{self, Mode, Refusal, Request};
 use tallyvm::sandbox::Role;
-use tallyvm::{Command, Config, Error, InstalledKernel, Output, Result, Vm, VmBuilder};
+use tallyvm::{Command, Config, Error, InstalledKernel, Result, Vm, VmBuilder};
 
 use crate::args::Run;
-use crate::{FAILED, TIMED_OUT, notify, statistics};
+use crate::job::Job;
+use crate::overlap::{self, Written};
+use crate::streams::Stdin;
+use crate::supervisor::{Cause, Progress, Purpose, Supervisor};
+use crate::{TIMED_OUT, fail, notify, statistics, terminal};
+
+/// What a subcommand wants of its program.
+pub struct Plan<'a> {
+    pub command: Command,
+    pub purpose: Purpose,
+    pub runs: u32,
+    /// The files that the subcommand itself writes.
+    pub results: Vec<Written<'a>>,
+    /// A file that it has read.
+    pub input: Option<&'a Path>,
+}
+
+impl Plan<'_> {
+    pub fn new(command: Command, purpose: Purpose) -> Self {
+        Self {
+            command,
+            purpose,
+            runs: 1,
+            results: Vec::new(),
+            input: None,
+        }
+    }
+}
 
 pub fn command(arguments: &Run) -> Result<Command> {
     let [name, rest @ ..] = &arguments.program[..] else {
@@ -21,11 +43,6 @@ pub fn command(arguments: &Run) -> Result<Command> {
     };
     let command = Command::new(name).args(rest);
     Ok(arguments.out.iter().fold(command, Command::output))
-}
-
-pub fn outputs_are_one_file() -> bool {
-    let identity = |stat: rustix::fs::Stat| (stat.st_dev, stat.st_ino);
-    rustix::fs::fstat(io::stdout()).map(identity) == rustix::fs::fstat(io::stderr()).map(identity)
 }
 
 pub fn configure(arguments: &Run, pmu: Request) -> Result<Config> {
@@ -64,43 +81,60 @@ fn pmu_request(arguments: &Run, command: &Command) -> Request {
     request
 }
 
-/// Boots a guest for `command`, and has `work` run it. Returns the exit code.
+/// Boots a guest for the plan's command, and has `work` run it. Returns the exit code.
 pub fn with_program(
     arguments: &Run,
-    command: Command,
-    needs_files: bool,
-    work: impl FnOnce(&Vm, &Command) -> Result<u8> + Send + 'static,
+    plan: Plan<'_>,
+    work: impl FnOnce(&mut Job) -> Result<u8> + Send + 'static,
 ) -> Result<u8> {
+    let (command, purpose) = (plan.command, plan.purpose);
     command.check()?;
     let config = configure(arguments, pmu_request(arguments, &command))?;
-    let needs_files = needs_files || !arguments.out.is_empty();
-    with_machine(arguments, Vm::builder(&config), needs_files, |vm| {
-        let code = supervise(vm, arguments.timeout, move |vm| {
-            let code = work(vm, &command);
-            // A guest that has failed to answer once would only keep us waiting.
-            let responds = !matches!(code, Err(Error::Ended { .. } | Error::Guest(_)));
-            if responds && !vm.machine().drives.is_empty() {
-                vm.shut_down()?;
-            }
-            vm.stop();
-            code
-        });
-        Ok(code?.unwrap_or_else(|| {
-            let message = timed_out(arguments.timeout);
-            notify(match vm.console_tail() {
-                tail if tail.is_empty() => message,
-                tail => format!("{message}. The console's last lines:\n{tail}"),
-            });
-            TIMED_OUT
-        }))
+    let mut outputs = plan.results;
+    outputs.extend(arguments.out.iter().map(|it| copied_back(arguments, it)));
+    let mut inputs = config.input_paths();
+    inputs.extend(plan.input);
+    overlap::check(&outputs, &inputs)?;
+
+    let stdin = Stdin::new(plan.runs > 1);
+    let needs_files = !outputs.is_empty();
+    let builder = Vm::builder(&config);
+    with_machine(arguments, builder, purpose, needs_files, |vm, progress| {
+        let mut job = Job {
+            vm,
+            command,
+            stdin,
+            progress,
+        };
+        let code = work(&mut job);
+        // A guest that has failed to answer once would only keep us waiting.
+        let responds = !matches!(code, Err(Error::Ended { .. } | Error::Guest(_)));
+        if responds && !job.vm.machine().drives.is_empty() {
+            job.vm.shut_down()?;
+        }
+        code
     })
 }
 
+/// A file may make the round trip, for the program to change it.
+fn copied_back<'a>(arguments: &'a Run, path: &'a Path) -> Written<'a> {
+    let files = arguments.file.iter().map(PathBuf::as_path);
+    Written {
+        flag: "--out",
+        path,
+        may_replace: files
+            .chain(arguments.program.first().map(Path::new))
+            .collect(),
+    }
+}
+
+/// Starts the machine, and has `work` use it. After a signal, this ends the process by that signal.
 pub fn with_machine(
     arguments: &Run,
     mut builder: VmBuilder<'_>,
+    purpose: Purpose,
     needs_files: bool,
-    work: impl FnOnce(&Arc<Vm>) -> Result<u8>,
+    work: impl FnOnce(Arc<Vm>, Arc<Progress>) -> Result<u8> + Send + 'static,
 ) -> Result<u8> {
     let new_taps = arguments.devices.new_taps();
     if !arguments.no_seccomp {
@@ -108,61 +142,50 @@ pub fn with_machine(
         roles.extend(needs_files.then_some(Role::Files));
         builder = builder.sandbox(true).confine_caller(&roles);
     }
+    let mut supervisor = Supervisor::new()?;
     let vm = Arc::new(builder.start()?);
     if let Some(notice) = vm.pmu_plan().notice() {
         notify(notice);
     }
     new_taps.iter().for_each(notify);
-    let code = work(&vm);
-    // What has timed out may be a disk, which would then not answer.
-    if !matches!(code, Ok(TIMED_OUT)) {
+
+    let shared = (Arc::clone(&vm), Arc::clone(&supervisor.progress));
+    let outcome = supervisor.run(purpose, arguments.timeout, || work(shared.0, shared.1));
+    vm.stop();
+    let code = match outcome {
+        Ok(Ok(code)) => code,
+        Ok(Err(cause)) => {
+            // Dropping the machine would wait for its vCPUs.
+            std::mem::forget(Arc::clone(&vm));
+            supervisor.linger();
+            terminal::restore();
+            if purpose == Purpose::Measurement {
+                notify("the guest has not handed over what it measured");
+            }
+            cause.exit_code()
+        }
+        Err(error) => fail(&error),
+    };
+    if supervisor.progress.cause.get() == Some(&Cause::Timeout) && code == TIMED_OUT {
+        notify_of_timeout(arguments, &vm, purpose);
+    } else {
+        // What has timed out may be a disk, which would then not answer.
         arguments.devices.failed_disks(&vm).for_each(notify);
     }
     if arguments.stats {
         statistics::print(&vm);
     }
-    code
+    Ok(code)
 }
 
-/// Runs `command` on our own streams. Returns its exit code too.
-pub fn pass_through(vm: &Vm, command: &Command, stdout: impl io::Write) -> Result<(u8, Output)> {
-    let output = vm.stream(command, Some(io::stdin().as_fd()), stdout, io::stderr())?;
-    output.missing_outputs.iter().for_each(notify);
-    let (status, has_outputs) = (output.status, output.missing_outputs.is_empty());
-    let code = (status.code().or(status.signal().map(|signal| 128 + signal)))
-        .filter(|&code| code != 0 || has_outputs);
-    let code = code.and_then(|code| code.try_into().ok());
-    Ok((code.unwrap_or(FAILED), output))
-}
-
-/// Gives `None` after `timeout`. The work has a thread of its own, which is then left behind with
-/// the machine, because either may be stuck in a write that nobody reads.
-pub fn supervise<T: Send + 'static>(
-    vm: &Arc<Vm>,
-    timeout: Option<Duration>,
-    work: impl FnOnce(&Vm) -> Result<T> + Send + 'static,
-) -> Result<Option<T>> {
-    let Some(timeout) = timeout else {
-        return work(vm).map(Some);
-    };
-    let (report, result) = mpsc::channel();
-    let shared = Arc::clone(vm);
-    let worker = thread::spawn(move || _ = report.send(work(&shared)));
-    match result.recv_timeout(timeout) {
-        Ok(result) => result.map(Some),
-        Err(RecvTimeoutError::Timeout) => {
-            // Dropping the machine would wait for its vCPUs.
-            std::mem::forget(Arc::clone(vm));
-            vm.stop();
-            // Unless it is stuck, it now removes any half-written output file.
-            _ = result.recv_timeout(Duration::from_millis(200));
-            Ok(None)
-        }
-        Err(RecvTimeoutError::Disconnected) => std::panic::resume_unwind(Box::new(worker.join())),
+fn notify_of_timeout(arguments: &Run, vm: &Vm, purpose: Purpose) {
+    let timeout = humantime::format_duration(arguments.timeout.unwrap_or_default());
+    let tail = vm.console_tail();
+    if tail.is_empty() || purpose == Purpose::Console {
+        notify(format!("timed out after {timeout}"));
+    } else {
+        notify(format!(
+            "timed out after {timeout}. The console's last lines:\n{tail}"
+        ));
     }
-}
-
-pub fn timed_out(timeout: Option<Duration>) -> String {
-    let timeout = humantime::format_duration(timeout.unwrap_or_default());
-    format!("timed out after {timeout}")
 }

@@ -5,14 +5,20 @@ mod destination;
 mod devices;
 mod doctor;
 mod firecracker;
+mod job;
 mod launch;
+mod limits;
 mod manual;
+mod overlap;
 mod record;
 mod remedy;
 mod run;
 mod sandbox;
+mod signals;
 mod stat;
 mod statistics;
+mod streams;
+mod supervisor;
 mod terminal;
 
 use std::fmt::Display;
@@ -24,6 +30,7 @@ use clap::Parser;
 use tallyvm::Error;
 
 use args::Command;
+use streams::Blocking;
 
 /// A count has passed its threshold.
 const REGRESSED: u8 = 123;
@@ -32,6 +39,9 @@ const TIMED_OUT: u8 = 124;
 const FAILED: u8 = 125;
 const CANNOT_RUN: u8 = 126;
 const NOT_FOUND: u8 = 127;
+
+#[global_allocator]
+static ALLOCATOR: limits::Allocator = limits::Allocator;
 
 /// Takes the place of glibc's, which parses `/proc/self/maps`: a tenth of the way to the API's socket.
 /// Rust's runtime asks only so that it can name a stack overflow, which is a plain `SIGSEGV` without.
@@ -44,6 +54,7 @@ extern "C" fn pthread_getattr_np(_: libc::pthread_t, _: *mut libc::pthread_attr_
 
 fn main() -> ExitCode {
     sandbox::report_violations();
+    limits::survive_file_size_limit();
     if firecracker::is_meant() {
         return panic::catch_unwind(firecracker::main)
             .unwrap_or(FAILED)
@@ -85,5 +96,5 @@ fn describe(error: &dyn std::error::Error) -> String {
 
 /// Unlike `eprintln!`, this does not panic when nobody is listening.
 fn notify(message: impl Display) {
-    _ = io::stderr().write_all(format!("tallyvm: {message}\n").as_bytes());
+    _ = Blocking::new(io::stderr()).write_all(format!("tallyvm: {message}\n").as_bytes());
 }

@@ -6,7 +6,10 @@ use tallyvm::{Profile, Result, Sampling, Vm};
 
 use crate::args::Record;
 use crate::destination::Destination;
-use crate::{FAILED, launch, notify};
+use crate::launch::{self, Plan};
+use crate::overlap::Written;
+use crate::supervisor::Purpose;
+use crate::{FAILED, notify, streams};
 
 struct Files {
     flame_graph: Destination,
@@ -16,31 +19,42 @@ struct Files {
 
 /// Returns the exit code.
 pub fn run(arguments: &Record) -> Result<u8> {
+    let folded = arguments.folded.as_deref();
     let files = Files {
         flame_graph: Destination::new(&arguments.output)?,
         perf_data: Destination::new(&arguments.perf_data)?,
-        folded: arguments
-            .folded
-            .as_deref()
-            .map(Destination::new)
-            .transpose()?,
+        folded: folded.map(Destination::new).transpose()?,
     };
     let mut sampling = Sampling::new(&arguments.event);
-    (sampling.frequency, sampling.period) = (arguments.frequency, arguments.period);
+    sampling.frequency = arguments.frequency;
+    sampling.period = arguments.period;
     let words = Vec::from_iter(arguments.run.program.iter().map(|it| it.to_string_lossy()));
     let title = format!("{:.100} ({})", words.join(" "), arguments.event);
 
     let command = launch::command(&arguments.run)?.sample(sampling);
-    let command = command.merge_stderr(launch::outputs_are_one_file());
-    launch::with_program(&arguments.run, command, true, move |vm, command| {
-        let (code, output) = launch::pass_through(vm, command, io::stdout())?;
-        match output.profile.filter(|profile| profile.samples() > 0) {
-            Some(profile) => files.write(vm, &profile, &title).and(Ok(code)),
-            None => {
-                notify("the program ended before its first sample; try --period 10000");
-                Ok(if code == 0 { FAILED } else { code })
-            }
-        }
+    let command = command.merge_stderr(streams::outputs_are_one_file());
+    let may_be_filtered = command.needs_pmu() && arguments.run.pmu_request().filter.is_some();
+    let mut plan = Plan::new(command, Purpose::Measurement);
+    plan.results = vec![
+        Written::new("--output", &arguments.output),
+        Written::new("--perf-data", &arguments.perf_data),
+    ];
+    plan.results
+        .extend(folded.map(|path| Written::new("--folded", path)));
+
+    launch::with_program(&arguments.run, plan, move |job| {
+        let (code, output) = job.run(io::stdout())?;
+        let Some(profile) = output.profile.filter(|profile| profile.samples() > 0) else {
+            notify(if may_be_filtered {
+                "there are no samples; check that --pmu-allow or --pmu-deny lets the event count"
+            } else {
+                "the program ended before its first sample; try --period 100000, or another event"
+            });
+            return Ok(if code == 0 { FAILED } else { code });
+        };
+        let written = files.write(&job.vm, &profile, &title);
+        notify_of_gaps(&profile);
+        written.and(Ok(code))
     })
 }
 
@@ -48,22 +62,41 @@ impl Files {
     fn write(&self, vm: &Vm, profile: &Profile, title: &str) -> Result<()> {
         self.perf_data.write(|file| profile.write_perf_data(file))?;
         let stacks = profile.stacks(vm)?;
-        (self.flame_graph).write(|file| stacks.write_flame_graph(title, file))?;
-        (self.folded.iter()).try_for_each(|it| it.write(|file| stacks.write_folded(file)))?;
-
-        let [graph, data] = [&self.flame_graph, &self.perf_data].map(|it| it.0.display());
+        self.flame_graph
+            .write(|file| stacks.write_flame_graph(title, file))?;
+        if let Some(folded) = &self.folded {
+            folded.write(|file| stacks.write_folded(file))?;
+        }
         notify(format!(
-            "wrote {} samples to {graph} and {data}",
-            profile.samples()
+            "wrote {} samples to {} and {}",
+            profile.samples(),
+            self.flame_graph.0.display(),
+            self.perf_data.0.display()
         ));
-        if let lost @ 1.. = profile.lost() {
-            notify(format!(
-                "the guest had no room for {lost} more; sample less often"
-            ));
-        }
-        if profile.is_truncated() {
-            notify("the profile reached its limit before the program ended; sample less often");
-        }
         Ok(())
+    }
+}
+
+fn notify_of_gaps(profile: &Profile) {
+    if let lost @ 1.. = profile.lost() {
+        notify(format!(
+            "the guest had no room for {lost} more, which are lost; sample less often"
+        ));
+    }
+    if let times @ 1.. = profile.throttles() {
+        notify(format!(
+            "the guest's kernel throttled the sampling {times} times, so samples are missing and \
+             the shares may be wrong; sample less often"
+        ));
+    }
+    if let stacks @ 1.. = profile.cut_stacks() {
+        notify(format!(
+            "{stacks} stacks were cut at {} frames, and start with [truncated]; allow more with \
+             --cmdline sysctl.kernel.perf_event_max_stack=N",
+            profile.max_stack()
+        ));
+    }
+    if profile.is_truncated() {
+        notify("the profile is truncated: it, or the guest, ran out of room; sample less often");
     }
 }

@@ -1,54 +1,53 @@
 //! `tallyvm run`.
 
-use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
-use std::time::Duration;
 
 use tallyvm::{Error, Exit, Result, Vm};
 
 use crate::args::Run;
-use crate::launch::{self, supervise, timed_out};
+use crate::launch::{self, Plan};
+use crate::streams::{self, Blocking};
+use crate::supervisor::Purpose;
 use crate::terminal::RawMode;
-use crate::{FAILED, TIMED_OUT, notify};
+use crate::{FAILED, notify};
 
 /// Returns the exit code.
 pub fn run(arguments: &Run) -> Result<u8> {
     if !arguments.program.is_empty() {
-        let command = launch::command(arguments)?.merge_stderr(launch::outputs_are_one_file());
-        return launch::with_program(arguments, command, false, |vm, command| {
-            Ok(launch::pass_through(vm, command, io::stdout())?.0)
-        });
+        let command = launch::command(arguments)?.merge_stderr(streams::outputs_are_one_file());
+        let plan = Plan::new(command, Purpose::Program);
+        return launch::with_program(arguments, plan, |job| Ok(job.run(io::stdout())?.0));
     }
     let config = launch::configure(arguments, arguments.pmu_request())?;
     let builder = Vm::builder(&config)
         .console_input(duplicate(io::stdin())?)
-        .console_output(File::from(duplicate(io::stdout())?));
-    launch::with_machine(arguments, builder, false, |vm| {
-        run_console(vm, arguments.timeout)
+        .console_output(Blocking::new(io::stdout()));
+    launch::with_machine(arguments, builder, Purpose::Console, false, |vm, _| {
+        run_console(&vm)
     })
 }
 
-fn run_console(vm: &Arc<Vm>, timeout: Option<Duration>) -> Result<u8> {
+fn run_console(vm: &Vm) -> Result<u8> {
     let raw_mode = RawMode::enter(duplicate(io::stdin())?);
     if raw_mode.is_some() {
         notify("connected to the guest's console; Ctrl-] quits");
     }
-    let exit = supervise(vm, timeout, Vm::wait);
+    let exit = vm.wait();
     drop(raw_mode);
 
-    let (message, code) = match exit? {
-        Some(Exit::PowerOff) => return Ok(0),
-        Some(exit @ Exit::Reboot) => (exit.to_string(), 0),
-        Some(exit) => (exit.to_string(), FAILED),
-        None => (timed_out(timeout), TIMED_OUT),
+    let (exit, code) = match exit? {
+        Exit::PowerOff => return Ok(0),
+        // By the supervisor, which says why.
+        Exit::Stopped => return Ok(FAILED),
+        exit @ Exit::Reboot => (exit, 0),
+        exit => (exit, FAILED),
     };
-    notify(message);
+    notify(exit);
     Ok(code)
 }
 
 fn duplicate(stream: impl AsFd) -> Result<OwnedFd> {
-    (stream.as_fd().try_clone_to_owned())
-        .map_err(|cause| Error::Config(format!("cannot connect the console: {cause}")))
+    let duplicate = stream.as_fd().try_clone_to_owned();
+    duplicate.map_err(|cause| Error::Config(format!("cannot connect the console: {cause}")))
 }

@@ -1,21 +1,46 @@
-//! A saved report, and the counts that may not grow from it.
+//! A saved report.
 
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
+use serde::Deserialize;
+use serde_json::Value;
 use tallyvm::{Error, Result};
 
-use super::report::{Report, VERSION, with_commas};
-use crate::args::Threshold;
+use super::report::VERSION;
 
 const MAX_SIZE: usize = 16 << 20;
-const DEFAULT_PERCENT: f64 = 1.0;
 
-/// An event, and by how many percent it may grow.
-pub type Limit = (String, f64);
+/// Only `version` and `events` are needed. The rest is null if it is absent.
+#[derive(Deserialize)]
+pub struct Baseline {
+    #[serde(rename = "version")]
+    _version: u32,
+    pub events: Vec<Row>,
+    #[serde(default)]
+    pub command: Value,
+    #[serde(default)]
+    pub processor: Value,
+    #[serde(default)]
+    pub kernel: Value,
+}
 
-pub fn read(path: &Path) -> Result<Report> {
+#[derive(Deserialize)]
+pub struct Row {
+    pub event: String,
+    pub mean: Option<f64>,
+    #[serde(default)]
+    pub estimated: Value,
+}
+
+impl Baseline {
+    pub fn row(&self, event: &str) -> Option<&Row> {
+        self.events.iter().find(|row| row.event == event)
+    }
+}
+
+pub fn read(path: &Path) -> Result<Baseline> {
     let mut bytes = Vec::new();
     (File::open(path).and_then(|file| file.take(MAX_SIZE as u64 + 1).read_to_end(&mut bytes)))
         .map_err(|cause| cause.to_string())
@@ -28,63 +53,22 @@ pub fn read(path: &Path) -> Result<Report> {
         })
 }
 
-fn parse(bytes: &[u8]) -> Result<Report, String> {
+pub fn parse(bytes: &[u8]) -> Result<Baseline, String> {
     if bytes.len() > MAX_SIZE {
         return Err(format!("it is larger than {} MiB", MAX_SIZE >> 20));
     }
     let text = tallyvm_api::decode(bytes).map_err(|fault| fault.to_string())?;
-    let value: serde_json::Value = serde_json::from_str(&text).map_err(|it| it.to_string())?;
-    match value["version"].as_u64() {
-        Some(version) if version > VERSION.into() => Err(format!(
+    let value: Value = serde_json::from_str(&text).map_err(|it| it.to_string())?;
+    if let Some(version) = value["version"].as_u64().filter(|&it| it > VERSION.into()) {
+        return Err(format!(
             "its format has version {version}, which needs a newer tallyvm"
-        )),
-        _ => serde_json::from_str(&text).map_err(|it| it.to_string()),
+        ));
     }
-}
-
-/// A threshold that names no event is for the first.
-pub fn limits(baseline: &Report, events: &[String], given: &[Threshold]) -> Result<Vec<Limit>> {
-    let default = [Threshold {
-        event: None,
-        percent: DEFAULT_PERCENT,
-    }];
-    let limit = |threshold: &Threshold| {
-        let event = threshold
-            .event
-            .as_ref()
-            .or(events.first())
-            .cloned()
-            .unwrap_or_default();
-        let lacking = match baseline.row(&event).and_then(|row| row.mean) {
-            _ if !events.contains(&event) => "is not counted; add it with --event",
-            Some(0.0..) => return Ok((event, threshold.percent)),
-            _ => "has no count in the baseline; make a new one with --save",
-        };
-        Err(Error::Config(format!(
-            "the event {event:?} has a threshold, but {lacking}"
-        )))
-    };
-    (if given.is_empty() { &default } else { given })
-        .iter()
-        .map(limit)
-        .collect()
-}
-
-/// A message for each limit that is not kept.
-pub fn regressions(report: &Report, limits: &[Limit]) -> Vec<String> {
-    let judge = |(event, percent): &Limit| {
-        let row = report.row(event)?;
-        match row.change().zip(row.baseline.zip(row.mean)) {
-            Some((change, _)) if change <= *percent => None,
-            Some((change, (before, now))) => Some(format!(
-                "{event} has grown by {change:.3}%, from {} to {}; its threshold is {percent}%",
-                with_commas(before),
-                with_commas(now)
-            )),
-            None => Some(format!("{event} never had a counter; count fewer events")),
-        }
-    };
-    limits.iter().filter_map(judge).collect()
+    // `--json` prints a failed run's counts too.
+    if let Some(code @ 1..) = value["exit_code"].as_u64() {
+        return Err(format!("it is of a run that ended with exit code {code}"));
+    }
+    serde_json::from_str(&text).map_err(|it| it.to_string())
 }
 
 #[cfg(test)]
@@ -93,32 +77,6 @@ mod tests {
 
     const FORMAT_1: &str = include_str!("../../../../tests/formats/baseline-1.json");
 
-    fn verdict(mean: u32, percent: f64) -> Vec<String> {
-        let baseline = parse(FORMAT_1.as_bytes()).unwrap();
-        let now = format!(
-            r#"{{"version": 1, "events": [{{"event": "instructions:u", "mean": {mean}}}]}}"#
-        );
-        let mut report = parse(now.as_bytes()).unwrap();
-        report.compare(&baseline);
-        let threshold = Threshold {
-            event: None,
-            percent,
-        };
-        let limits = limits(&baseline, &["instructions:u".into()], &[threshold]);
-        regressions(&report, &limits.unwrap())
-    }
-
-    #[test]
-    fn only_growth_past_the_threshold_fails() {
-        assert!(verdict(1, 0.0).is_empty() && verdict(1_010_000, 1.0).is_empty());
-        assert_eq!(
-            verdict(1_010_010, 1.0),
-            [
-                "instructions:u has grown by 1.001%, from 1,000,000 to 1,010,010; its threshold is 1%"
-            ]
-        );
-    }
-
     #[test]
     fn a_baseline_saved_on_windows_is_read_and_others_are_explained() {
         let windows = format!("\u{feff}{}", FORMAT_1.replace('\n', "\r\n"));
@@ -126,6 +84,7 @@ mod tests {
         for (text, words) in [
             (r#"{"version": 2, "rows": 1}"#, "newer tallyvm"),
             (r#"{"version": 1}"#, "missing field `events`"),
+            (r#"{"version": 1, "exit_code": 130}"#, "exit code 130"),
             (&FORMAT_1[..40], "EOF"),
             (&"[".repeat(1000), "recursion limit"),
         ] {

@@ -1,16 +1,24 @@
 //! `tallyvm stat`.
 
 mod baseline;
+mod gate;
+mod platform;
 mod report;
 
 use std::io::{self, Write};
 
-use rustix::fs::SeekFrom;
-use tallyvm::{Command, Error, Result, Vm};
+use tallyvm::{Error, Result};
 
 use crate::args::Stat;
 use crate::destination::Destination;
-use crate::{REGRESSED, launch, notify};
+use crate::job::Job;
+use crate::launch::{self, Plan};
+use crate::overlap::Written;
+use crate::streams::{self, Blocking};
+use crate::supervisor::Purpose;
+use crate::{FAILED, REGRESSED, notify};
+use gate::Gate;
+use platform::Platform;
 use report::Report;
 
 /// They fit in the counters of every supported processor, so none has to take turns.
@@ -25,67 +33,111 @@ const DEFAULT_EVENTS: [&str; 8] = [
     "context-switches",
 ];
 
+/// What is to be done once the guest is up.
+struct Measurement {
+    report: Report,
+    runs: u32,
+    is_json: bool,
+    gate: Option<Gate>,
+    save: Option<Destination>,
+}
+
 /// Returns the exit code.
 pub fn run(arguments: &Stat) -> Result<u8> {
-    let baseline = arguments
-        .baseline
-        .as_deref()
-        .map(baseline::read)
-        .transpose()?;
+    let baseline_path = arguments.baseline.as_deref();
+    let save_path = arguments.save.as_deref();
+    let baseline = baseline_path.map(baseline::read).transpose()?;
     let events = match (&arguments.event[..], &baseline) {
         ([], Some(baseline)) => baseline.events.iter().map(|it| it.event.clone()).collect(),
         ([], None) => DEFAULT_EVENTS.map(String::from).into(),
         (events, _) => events.to_vec(),
     };
-    let limits = (baseline.as_ref()).map(|it| baseline::limits(it, &events, &arguments.threshold));
-    let limits = limits.transpose()?.unwrap_or_default();
-    let save = arguments
-        .save
-        .as_deref()
-        .map(Destination::new)
-        .transpose()?;
+    let gate = baseline.map(|it| Gate::new(it, &events, &arguments.threshold));
+    let measurement = Measurement {
+        report: Report::new(&arguments.run.program, &events),
+        runs: arguments.repeat,
+        is_json: arguments.json,
+        gate: gate.transpose()?,
+        save: save_path.map(Destination::new).transpose()?,
+    };
 
-    let (repeat, is_json) = (arguments.repeat, arguments.json);
-    let mut report = Report::new(&arguments.run.program, &events);
     let command = launch::command(&arguments.run)?.events(events);
-    let command = command.merge_stderr(is_json || launch::outputs_are_one_file());
-    launch::with_program(&arguments.run, command, true, move |vm, command| {
-        let code = measure(vm, command, repeat, is_json, &mut report)?;
-        if let (0, Some(baseline)) = (code, &baseline) {
-            report.compare(baseline);
-        }
-        match is_json {
-            true => io::stdout().write_all(report.json().as_bytes()),
-            false => io::stderr().write_all(report.table().as_bytes()),
-        }
-        .map_err(|cause| Error::Config(format!("cannot print the counts: {cause}")))?;
-        if code != 0 {
-            return Ok(code);
-        }
-        let regressions = baseline::regressions(&report, &limits);
-        if !regressions.is_empty() {
-            regressions.into_iter().for_each(notify);
-            return Ok(REGRESSED);
-        }
-        save.map(|it| it.write(|file| file.write_all(report.json().as_bytes())))
-            .transpose()?;
-        Ok(0)
-    })
+    let command = command.merge_stderr(arguments.json || streams::outputs_are_one_file());
+    let mut plan = Plan::new(command, Purpose::Measurement);
+    plan.runs = arguments.repeat;
+    plan.results.extend(save_path.map(|path| Written {
+        flag: "--save",
+        path,
+        may_replace: baseline_path.into_iter().collect(),
+    }));
+    plan.input = baseline_path;
+    launch::with_program(&arguments.run, plan, |job| measurement.carry_out(job))
 }
 
-/// Stops at the first run that fails, and returns its exit code.
-fn measure(vm: &Vm, command: &Command, runs: u32, is_json: bool, to: &mut Report) -> Result<u8> {
-    let input_start = rustix::fs::seek(io::stdin(), SeekFrom::Current(0));
-    for _ in 0..runs {
-        _ = input_start.map(|start| rustix::fs::seek(io::stdin(), SeekFrom::Start(start)));
-        let (code, output) = match is_json {
-            true => launch::pass_through(vm, command, io::stderr())?,
-            false => launch::pass_through(vm, command, io::stdout())?,
-        };
-        to.add(&output.counts);
-        if code != 0 {
-            return Ok(code);
+impl Measurement {
+    fn carry_out(mut self, job: &mut Job) -> Result<u8> {
+        self.measure(job)?;
+        // A run that was cancelled during the boot has nothing to show, and no guest to ask.
+        if self.report.runs == 0 {
+            return Ok(self.report.exit_code);
         }
+        if self.is_json || self.gate.is_some() || self.save.is_some() {
+            self.report.platform = Platform::of(&job.vm)?;
+        }
+        if let Some(gate) = &self.gate {
+            gate.judge(&mut self.report);
+        }
+        self.print()?;
+
+        let report = &self.report;
+        if report.exit_code != 0 {
+            return Ok(report.exit_code);
+        }
+        if let Some(verdict) = &report.gate {
+            verdict.warnings.iter().for_each(notify);
+            verdict.failures.iter().for_each(notify);
+            if !verdict.passed {
+                return Ok(REGRESSED);
+            }
+        }
+        if let Some(save) = &self.save {
+            save.write(|file| file.write_all(report.json().as_bytes()))?;
+            if let Some(first) = report.events.first().filter(|it| it.counted_nothing) {
+                let event = &first.event;
+                notify(format!(
+                    "{event} counted nothing, so no run can pass against this baseline"
+                ));
+            }
+        }
+        Ok(0)
     }
-    Ok(0)
+
+    /// Stops at the first run that fails.
+    fn measure(&mut self, job: &mut Job) -> Result<()> {
+        for _ in 0..self.runs {
+            let (mut code, output) = if self.is_json {
+                job.run(io::stderr())?
+            } else {
+                job.run(io::stdout())?
+            };
+            // Its counts lack the work of a process that was killed.
+            if output.ran_out_of_memory && code == 0 {
+                code = FAILED;
+            }
+            self.report.add(code, &output.counts);
+            if code != 0 {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn print(&self) -> Result<()> {
+        let printed = if self.is_json {
+            Blocking::new(io::stdout()).write_all(self.report.json().as_bytes())
+        } else {
+            Blocking::new(io::stderr()).write_all(self.report.table().as_bytes())
+        };
+        printed.map_err(|cause| Error::Config(format!("cannot print the counts: {cause}")))
+    }
 }

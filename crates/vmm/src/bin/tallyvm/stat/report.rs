@@ -2,37 +2,52 @@
 
 use std::ffi::OsString;
 
-use serde::{Deserialize, Serialize};
-use tallyvm::Count;
+use serde::Serialize;
+use tallyvm::{Command, Count};
+
+use super::platform::Platform;
 
 pub const VERSION: u32 = 1;
 
-/// As JSON it is also a baseline, of which only `version` and each event's `mean` are read.
-#[derive(Deserialize, Serialize)]
+/// As JSON it is also a baseline.
+#[derive(Serialize)]
 pub struct Report {
     version: u32,
-    #[serde(skip_deserializing)]
-    command: Vec<String>,
-    #[serde(skip_deserializing)]
-    runs: u32,
+    pub command: Vec<String>,
+    #[serde(flatten)]
+    pub platform: Platform,
+    pub runs: u32,
+    /// That of the last run.
+    pub exit_code: u8,
     pub events: Vec<Row>,
+    /// `None` without a baseline.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gate: Option<Verdict>,
 }
 
-#[derive(Default, Deserialize, Serialize)]
+#[derive(Serialize)]
+pub struct Verdict {
+    pub passed: bool,
+    pub failures: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Default, Serialize)]
 pub struct Row {
     pub event: String,
     /// `None` if the event never had a counter.
     pub mean: Option<f64>,
     /// That of a sample, so it takes two runs.
-    #[serde(skip_deserializing)]
     standard_deviation: Option<f64>,
-    #[serde(skip_deserializing)]
     values: Vec<u64>,
     /// Whether the event had to take turns, and its values were scaled up.
-    #[serde(skip_deserializing)]
-    estimated: bool,
-    #[serde(skip_deserializing, skip_serializing_if = "Option::is_none")]
+    pub estimated: bool,
+    /// A hardware event that is filtered, or that the processor lacks, reads as 0 without an error.
+    pub counted_nothing: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub baseline: Option<f64>,
+    #[serde(skip)]
+    is_hardware: bool,
     /// The sum of the squared distances from the mean.
     #[serde(skip)]
     squares: f64,
@@ -42,6 +57,7 @@ impl Report {
     pub fn new(command: &[OsString], events: &[String]) -> Self {
         let row = |event: &String| Row {
             event: event.clone(),
+            is_hardware: Command::new("").events([event]).needs_pmu(),
             ..Row::default()
         };
         Self {
@@ -50,19 +66,23 @@ impl Report {
                 .iter()
                 .map(|it| it.to_string_lossy().into())
                 .collect(),
+            platform: Platform::default(),
             runs: 0,
+            exit_code: 0,
             events: events.iter().map(row).collect(),
+            gate: None,
         }
     }
 
-    pub fn add(&mut self, counts: &[Count]) {
-        self.runs += 1;
+    /// A run that was cancelled before it began has no counts.
+    pub fn add(&mut self, exit_code: u8, counts: &[Count]) {
+        self.exit_code = exit_code;
+        self.runs += u32::from(!counts.is_empty());
         for (row, count) in self.events.iter_mut().zip(counts) {
             row.estimated |= !count.is_exact();
-            count
-                .estimate()
-                .into_iter()
-                .for_each(|value| row.add(value));
+            if let Some(value) = count.estimate() {
+                row.add(value);
+            }
         }
     }
 
@@ -70,30 +90,27 @@ impl Report {
         self.events.iter().find(|row| row.event == event)
     }
 
-    pub fn compare(&mut self, baseline: &Self) {
-        for row in &mut self.events {
-            row.baseline = baseline.row(&row.event).and_then(|it| it.mean);
-        }
-    }
-
     pub fn json(&self) -> String {
         serde_json::to_string_pretty(self).unwrap_or_default() + "\n"
     }
 
     pub fn table(&self) -> String {
+        let mut table = String::from("\n");
+        if let code @ 1.. = self.exit_code {
+            table += &format!("The last run ended with {code}, so its counts may be partial.\n");
+        }
+        if let runs @ 2.. = self.runs {
+            table += &format!("The mean of {runs} runs, with one standard deviation:\n");
+        }
         let width = self.events.iter().map(|row| row.event.len()).max();
-        let lines = self.events.iter().map(|row| row.line(width.unwrap_or(0)));
-        let heading = match self.runs {
-            1 => String::new(),
-            runs => format!("The mean of {runs} runs, with one standard deviation:\n"),
-        };
-        format!("\n{heading}{}", String::from_iter(lines))
+        table.extend(self.events.iter().map(|row| row.line(width.unwrap_or(0))));
+        table
     }
 }
 
 impl Row {
     /// By Welford's method, which large counts with a small spread do not upset.
-    fn add(&mut self, value: u64) {
+    pub fn add(&mut self, value: u64) {
         self.values.push(value);
         let (value, count, old) = (
             value as f64,
@@ -101,6 +118,7 @@ impl Row {
             self.mean.unwrap_or(0.0),
         );
         let mean = *self.mean.insert(old + (value - old) / count);
+        self.counted_nothing = self.is_hardware && mean == 0.0;
         self.squares += (value - old) * (value - mean);
         self.standard_deviation = (count > 1.0).then(|| (self.squares / (count - 1.0)).sqrt());
     }
@@ -129,11 +147,16 @@ impl Row {
                 100.0 * deviation / mean.max(f64::MIN_POSITIVE)
             );
         }
-        if let Some((change, baseline)) = self.change().zip(self.baseline) {
+        if let Some((change, baseline)) = self.change().zip(self.baseline)
+            && !self.counted_nothing
+        {
             line += &format!("  {change:+8.3}% from {}", with_commas(baseline));
         }
         if self.estimated {
             line += "  (estimated: it shared a counter)";
+        }
+        if self.counted_nothing {
+            line += "  (counted nothing)";
         }
         format!("{}\n", line.trim_end())
     }
