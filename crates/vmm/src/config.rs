@@ -200,7 +200,8 @@ impl ConfigBuilder {
     /// Checks the settings and the files that they name. This needs no KVM.
     pub fn build(self) -> Result<Config> {
         self.check()?;
-        let machine = self.machine;
+        let mut machine = self.machine;
+        machine.chipset = self.cmdline.chipset();
         machine.drives.iter().try_for_each(Drive::check)?;
         let kernel = Kernel::inspect(self.kernel.clone())?;
         let pack = || {

@@ -3,7 +3,7 @@
 use kvm_ioctls::Kvm;
 
 use crate::error::{Error, Result};
-use crate::{placement, pmu};
+use crate::{placement, pmu, x86};
 
 /// Tells whether this host can run a guest with that PMU now, and if so how.
 pub fn probe(request: &pmu::Request) -> Result<pmu::Plan> {
@@ -25,6 +25,7 @@ pub fn nmi_verdict() -> Option<pmu::nmi::host::Verdict> {
 
 pub(crate) fn open(request: &pmu::Request) -> Result<(Kvm, pmu::Plan)> {
     let kvm = Kvm::new().map_err(|cause| Error::Kvm(cause.into()))?;
+    x86::amx::request_permission();
     let plan = pmu::Host::probe(&kvm).plan(request);
     Ok((kvm, plan.map_err(pmu::Error::from)?))
 }

@@ -14,6 +14,7 @@ fn check_topology(count: u32, cmdline: &str) {
                 echo $(cd cpu$n/topology; cat physical_package_id core_id thread_siblings_list package_cpus_list)
             done
             echo $(grep "^initial apicid" /proc/cpuinfo | cut -d: -f2)
+            grep -m 1 "^model name" /proc/cpuinfo
             echo ---; dmesg'"#,
         last = count - 1
     ))
@@ -27,6 +28,8 @@ fn check_topology(count: u32, cmdline: &str) {
     };
     let mut expected: Vec<_> = (0..count).map(|n| format!("0 {n} {n} {all}")).collect();
     expected.push(Vec::from_iter((0..count).map(|n| n.to_string())).join(" "));
+    let model_name = sh("grep -m 1 '^model name' /proc/cpuinfo").output();
+    expected.push(model_name.trim_end().into());
     assert_eq!(Vec::from_iter(topology.lines()), expected);
 
     assert_eq!(

@@ -10,6 +10,7 @@ mod firecracker;
 mod guest_images;
 mod host_side;
 mod hosts;
+mod kernel_arguments;
 mod library;
 mod measuring;
 mod nmi;

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::{Balloon, Drive, Entropy, Interface, Vsock, devices, invalid};
 use crate::error::{Error, Result};
 use crate::pmu;
+use crate::x86::Chipset;
 use crate::x86::layout::MIB;
 
 const MAX_CPUS: u8 = 32;
@@ -44,6 +45,9 @@ pub struct Machine {
     /// Whether it can take diff snapshots. A snapshot does not keep this.
     #[serde(skip)]
     pub tracks_dirty_pages: bool,
+    /// It follows from the kernel's arguments.
+    #[serde(default)]
+    pub(crate) chipset: Chipset,
 }
 
 impl Default for Machine {
@@ -62,6 +66,7 @@ impl Default for Machine {
             balloon: None,
             pin: Vec::new(),
             tracks_dirty_pages: false,
+            chipset: Chipset::default(),
         }
     }
 }

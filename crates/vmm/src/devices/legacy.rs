@@ -9,12 +9,13 @@ use vm_memory::{Bytes, GuestAddress};
 
 use super::console::ConsoleState;
 use super::keyboard::{Keyboard, KeyboardState};
+use super::pc::PcPorts;
 use super::{Console, interrupt};
 use crate::Machine;
 use crate::error::{Error, Result};
 use crate::lifecycle::{Exit, lock};
-use crate::x86::layout;
 use crate::x86::memory::GuestMemoryMmap;
+use crate::x86::{Chipset, layout};
 
 const SLEEP_ENABLE: u8 = 1 << 5;
 const POWER_OFF_COMMAND: u8 = layout::SLEEP_TYPE_OFF << 2 | SLEEP_ENABLE;
@@ -32,8 +33,10 @@ const BOOTED: u8 = 123;
 pub type BootSignal = Box<dyn Fn() + Send + Sync>;
 
 pub struct Legacy {
+    pub chipset: Chipset,
     pub console: Arc<Console>,
     keyboard: Option<Mutex<Keyboard>>,
+    pc: Option<Mutex<PcPorts>>,
     on_boot_signal: BootSignal,
     memory: GuestMemoryMmap,
 }
@@ -42,6 +45,8 @@ pub struct Legacy {
 pub struct LegacyState {
     console: ConsoleState,
     keyboard: Option<KeyboardState>,
+    #[serde(default)]
+    pc: Option<PcPorts>,
 }
 
 impl Legacy {
@@ -64,9 +69,12 @@ impl Legacy {
         if let (Some(keyboard), Some(state)) = (&mut keyboard, &state.keyboard) {
             keyboard.restore(state);
         }
+        let pc = (machine.chipset == Chipset::Pc).then(|| state.pc.unwrap_or_default());
         Ok(Self {
+            chipset: machine.chipset,
             console: Arc::new(console),
             keyboard: keyboard.map(Mutex::new),
+            pc: pc.map(Mutex::new),
             on_boot_signal,
             memory: memory.clone(),
         })
@@ -76,6 +84,7 @@ impl Legacy {
         LegacyState {
             console: self.console.save(),
             keyboard: self.keyboard.as_ref().map(|it| lock(it).save()),
+            pc: self.pc.as_ref().map(|it| *lock(it)),
         }
     }
 
@@ -90,6 +99,11 @@ impl Legacy {
     pub fn read_port(&self, port: u16, data: &mut [u8]) {
         if let Some(register) = serial_register(port) {
             return data.fill_with(|| self.console.read(register));
+        }
+        if let Some(pc) = &self.pc
+            && lock(pc).read(port, data)
+        {
+            return;
         }
         data.fill(match (port, &self.keyboard) {
             (layout::KEYBOARD_DATA_PORT, Some(keyboard)) => lock(keyboard).read_data(),
@@ -119,7 +133,7 @@ impl Legacy {
             }
             _ => {}
         }
-        Ok(None)
+        Ok(self.pc.as_ref().and_then(|pc| lock(pc).write(port, data)))
     }
 
     pub fn write_memory(&self, address: u64, data: &[u8]) {

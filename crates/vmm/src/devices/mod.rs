@@ -1,10 +1,15 @@
 //! The devices, and the bus that routes a vCPU's accesses to them.
 
 mod console;
+#[cfg(test)]
+pub mod intercept;
 pub mod keyboard;
 mod legacy;
+mod pc;
+pub mod rtc;
 pub mod virtio;
 
+use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 
@@ -46,8 +51,8 @@ impl Bus {
         device: D,
         threads: &mut Threads,
     ) -> Result<Arc<virtio::Transport<D>>> {
-        let slot = self.virtio_slots().pop();
-        let slot = slot.map_or(virtio::Slot::FIRST, virtio::Slot::next);
+        let index = u32::try_from(self.virtio.len()).map_err(io::Error::other);
+        let slot = virtio::Slot::new(index.context("add a device")?, self.legacy.chipset);
         let (interrupt, memory) = (interrupt(vm, slot.irq)?, self.memory.clone());
         let transport = Arc::new(virtio::Transport::new(slot, device, memory, interrupt)?);
         transport.connect(vm, &threads.lifecycle)?;

@@ -155,12 +155,13 @@ impl Snapshot {
         let processor = &self.state.processor;
         processor.check(offered).map_err(unfit)?;
         let vcpus = x86::create_vcpus(vm, plan, &processor.cpuid()?, &self.machine)?;
+        let processor = processor.in_vm(vm);
         for (vcpu, state) in vcpus.iter().zip(&self.state.vcpus) {
             processor.restore_tsc_rate(vcpu).map_err(unfit)?;
-            (state.restore(vcpu)).map_err(|error| unfit(error.to_string()))?;
+            (state.restore(vcpu, &processor)).map_err(|error| unfit(error.to_string()))?;
         }
         self.state.chips.restore(vm, self.advances_clock)?;
-        Ok((processor.clone(), vcpus))
+        Ok((processor, vcpus))
     }
 
     pub(crate) fn legacy(&self) -> &LegacyState {

@@ -133,7 +133,7 @@ impl<'a> VmBuilder<'a> {
         plan.configure_vm(&vm)?;
         // SAFETY: `memory` outlives `vm` and the vCPUs' threads, here and in `Vm`.
         unsafe { x86::memory::attach(&vm, &memory)? };
-        x86::create_chips(&vm)?;
+        machine.chipset.create(&vm)?;
         let (processor, fds) = origin.vcpus(&kvm, &vm, &plan)?;
 
         let fresh = LegacyState::default();
@@ -150,7 +150,7 @@ impl<'a> VmBuilder<'a> {
         let devices = Devices::attach(machine, &vm, &mut bus, &mut threads)?;
         let small_devices = SmallDevices::attach(machine, &vm, &mut bus, &mut threads)?;
         match origin {
-            Origin::Boot(config) => x86::load(&memory, config, &bus.virtio_slots())?,
+            Origin::Boot(config) => x86::load(&memory, config, &processor, &bus.virtio_slots())?,
             Origin::Restore(it) => it.restore_devices(&vm, &memory, &bus, &small_devices)?,
         }
 

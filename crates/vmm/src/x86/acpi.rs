@@ -1,4 +1,4 @@
-//! The tables that describe the machine. It is "hardware-reduced": no PIC, PIT or clock chip.
+//! The tables that describe the machine.
 
 use acpi_tables::fadt::{FADTBuilder, Flags};
 use acpi_tables::gas::{AccessSize, AddressSpace, GAS};
@@ -10,8 +10,9 @@ use acpi_tables::sdt::Sdt;
 use acpi_tables::xsdt::XSDT;
 use acpi_tables::{Aml, aml};
 
-use super::layout;
+use super::{Chipset, layout};
 use crate::Config;
+use crate::devices::rtc;
 use crate::devices::virtio::Slot;
 
 const OEM: [u8; 6] = *b"TALLY ";
@@ -31,7 +32,7 @@ pub fn tables(config: &Config, virtio: &[Slot]) -> Vec<u8> {
     };
     let dsdt = append(&dsdt(config.machine.has_keyboard, virtio));
     let mut xsdt = XSDT::new(OEM, TABLE, REVISION);
-    xsdt.add_entry(append(&fadt(dsdt)));
+    xsdt.add_entry(append(&fadt(dsdt, config.machine.chipset)));
     xsdt.add_entry(append(&madt(config.machine.cpu_count())));
 
     let mut root = Vec::new();
@@ -40,7 +41,7 @@ pub fn tables(config: &Config, virtio: &[Slot]) -> Vec<u8> {
     bytes
 }
 
-fn fadt(dsdt: u64) -> impl Aml {
+fn fadt(dsdt: u64, chipset: Chipset) -> impl Aml {
     let port = |port: u16| {
         GAS::new(
             AddressSpace::SystemIo,
@@ -52,16 +53,30 @@ fn fadt(dsdt: u64) -> impl Aml {
     };
     let mut fadt = FADTBuilder::new(OEM, TABLE, REVISION)
         .dsdt_64(dsdt)
-        .flag(Flags::HwReducedAcpi)
         .flag(Flags::ResetRegSup)
         // These two say that the buttons are not fixed hardware.
         .flag(Flags::PwrButton)
         .flag(Flags::SlpButton);
+    // A PC's clock is only for reading the time at boot, which Linux does whatever this says.
     fadt.iapc_boot_arch = (NO_VGA | NO_CMOS_CLOCK).into();
     fadt.reset_reg = port(layout::RESET_PORT);
     fadt.reset_value = layout::RESET_COMMAND;
-    fadt.sleep_control_reg = port(layout::SLEEP_PORT);
-    fadt.sleep_status_reg = port(layout::SLEEP_PORT);
+    match chipset {
+        Chipset::Reduced => {
+            fadt = fadt.flag(Flags::HwReducedAcpi);
+            fadt.sleep_control_reg = port(layout::SLEEP_PORT);
+            fadt.sleep_status_reg = port(layout::SLEEP_PORT);
+        }
+        Chipset::Pc => {
+            fadt.sci_int = layout::SCI_IRQ.into();
+            // The status register, and then the enable register.
+            fadt.pm1a_evt_blk = u32::from(layout::PM1_STATUS_PORT).into();
+            fadt.pm1_evt_len = 4;
+            fadt.pm1a_cnt_blk = u32::from(layout::PM1_CONTROL_PORT).into();
+            fadt.pm1_cnt_len = 2;
+            fadt.century = rtc::CENTURY;
+        }
+    }
     fadt.finalize()
 }
 

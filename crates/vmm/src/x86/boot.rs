@@ -7,7 +7,7 @@ use vm_memory::{ByteValued, Bytes, GuestAddress};
 
 use super::layout::{self, KERNEL_START, LOW_MEMORY_END, PAGE};
 use super::memory::GuestMemoryMmap;
-use super::{acpi, memory, mp_table, registers};
+use super::{Processor, acpi, cmdline, memory, mp_table, registers};
 use crate::Config;
 use crate::devices::virtio::Slot;
 use crate::error::{Context, Result};
@@ -16,7 +16,13 @@ const E820_RAM: u32 = 1;
 const E820_RESERVED: u32 = 2;
 const UNREGISTERED_LOADER: u8 = 0xff;
 
-pub fn load(memory: &GuestMemoryMmap, config: &Config, virtio: &[Slot]) -> Result<()> {
+pub fn load(
+    memory: &GuestMemoryMmap,
+    config: &Config,
+    processor: &Processor,
+    virtio: &[Slot],
+) -> Result<()> {
+    let cmdline = cmdline::with_tsc_rate(&config.cmdline, processor.tsc_khz());
     let mut params = boot_params {
         hdr: config.kernel.load(memory)?,
         acpi_rsdp_addr: layout::ACPI_TABLES,
@@ -36,7 +42,7 @@ pub fn load(memory: &GuestMemoryMmap, config: &Config, virtio: &[Slot]) -> Resul
         (layout::PAGE_TABLES, words(&registers::page_tables())),
         (layout::BOOT_PARAMS, params.as_slice().into()),
         // The memory is fresh, so a terminator follows.
-        (layout::CMDLINE, config.cmdline.clone().into()),
+        (layout::CMDLINE, cmdline.into()),
         (layout::GENERATION_ID, crate::random::bytes::<16>()?.into()),
         (layout::ACPI_TABLES, acpi::tables(config, virtio)),
         (

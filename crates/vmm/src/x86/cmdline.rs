@@ -1,9 +1,7 @@
 //! The kernel's command line.
 
-use std::iter::successors;
-
 use super::kernel::Kernel;
-use super::{cpuid, layout};
+use super::{Chipset, cpuid, layout};
 use crate::devices::virtio::Slot;
 use crate::error::{Error, Result};
 
@@ -20,6 +18,20 @@ const BUILT_IN: [&str; 3] = [
     // Skip what this machine does not have, and self-tests.
     "8250.nr_uarts=1 pty.legacy_count=0 swiotlb=noforce cryptomgr.notests",
 ];
+
+/// Arguments with which Linux does without the I/O APIC, or without the local APIC's timer.
+const WITHOUT_APICS: [&str; 8] = [
+    "noapic",
+    "nolapic",
+    "nosmp",
+    "maxcpus=0",
+    "acpi=noirq",
+    "pci=noacpi",
+    "noapictimer",
+    "nolapic_timer",
+];
+/// Arguments with which it does without kvmclock.
+const WITHOUT_KVMCLOCK: [&str; 2] = ["no_kvmclock", "nopv"];
 
 /// The user's part of the command line.
 #[derive(Clone, Debug, Default)]
@@ -44,13 +56,25 @@ impl Cmdline {
                 "the kernel command line holds a NUL byte; remove it".into(),
             ));
         }
-        if line.len() > kernel.max_cmdline {
+        let length = with_tsc_rate(&line, Some(u32::MAX)).len();
+        if length > kernel.max_cmdline {
             return Err(Error::Config(format!(
                 "the kernel command line is too long; shorten it by {} bytes",
-                line.len() - kernel.max_cmdline
+                length - kernel.max_cmdline
             )));
         }
         Ok(line)
+    }
+
+    /// The least hardware on which Linux boots with these arguments.
+    pub fn chipset(&self) -> Chipset {
+        let parts = [self.boot_args.as_deref().unwrap_or_default(), &self.added];
+        let needs_pc = |part| has_any(part, &WITHOUT_APICS) || has_any(part, &WITHOUT_KVMCLOCK);
+        if parts.into_iter().any(needs_pc) {
+            Chipset::Pc
+        } else {
+            Chipset::Reduced
+        }
     }
 
     fn join(&self, machine: &[String], virtio_count: usize) -> String {
@@ -58,7 +82,8 @@ impl Cmdline {
             None => (BUILT_IN.to_vec(), Vec::new(), ""),
             Some(arguments) => {
                 let (for_kernel, for_init) = split_before_init(arguments);
-                (vec![for_kernel], virtio_devices(virtio_count), for_init)
+                let devices = virtio_devices(virtio_count, self.chipset());
+                (vec![for_kernel], devices, for_init)
             }
         };
         parts.push("pci=off");
@@ -73,10 +98,34 @@ impl Cmdline {
     }
 }
 
+/// Tells a kernel without kvmclock what that would have. It could measure the TSC against the PIT,
+/// and test the PIT's interrupt, but either fails if the host keeps the vCPU waiting meanwhile.
+///
+/// These arguments come first, so that the user's override them.
+pub fn with_tsc_rate(line: &str, tsc_khz: Option<u32>) -> String {
+    match tsc_khz {
+        Some(rate) if has_any(line, &WITHOUT_KVMCLOCK) => {
+            format!("tsc_early_khz={rate} no_timer_check {line}")
+        }
+        _ => line.into(),
+    }
+}
+
+/// Whether one of `wanted` is among the kernel's own arguments. Linux takes `-` for `_` in a name,
+/// and a switch is on whatever value it is given.
+fn has_any(arguments: &str, wanted: &[&str]) -> bool {
+    let (for_kernel, _) = split_before_init(arguments);
+    for_kernel.split_ascii_whitespace().any(|word| {
+        let word = word.replace('"', "").replace('-', "_");
+        let name = word.split('=').next().unwrap_or_default();
+        wanted.contains(&name) || wanted.contains(&word.as_str())
+    })
+}
+
 /// How a kernel without ACPI, as some that were made for Firecracker are, finds the devices.
-fn virtio_devices(count: usize) -> Vec<String> {
+fn virtio_devices(count: usize, chipset: Chipset) -> Vec<String> {
     let size = layout::VIRTIO_SIZE >> 10;
-    successors(Some(Slot::FIRST), |slot| Some(slot.next()))
+    Slot::all(chipset)
         .take(count)
         .map(|Slot { address, irq }| format!("virtio_mmio.device={size}K@{address:#x}:{irq}"))
         .collect()
@@ -124,6 +173,28 @@ mod tests {
             assert_eq!(line(Some(boot_args), "").replace(machine, "M"), expected);
         }
         assert_eq!(line(Some("a -- b"), "c"), format!("a {machine} c -- b"));
+    }
+
+    #[test]
+    fn only_a_kernel_that_needs_them_gets_the_old_chips_and_the_tscs_rate() {
+        for (arguments, chipset, is_told_rate) in [
+            ("", Chipset::Reduced, false),
+            ("nopvspin no-kvmclock-vsyscall", Chipset::Reduced, false),
+            ("maxcpus=1 a=noapic -- noapic nopv", Chipset::Reduced, false),
+            ("quiet noapic", Chipset::Pc, false),
+            ("maxcpus=0", Chipset::Pc, false),
+            ("no-kvmclock", Chipset::Pc, true),
+            ("a\t\"no_kvmclock\"", Chipset::Pc, true),
+            ("nopv=1 -- a", Chipset::Pc, true),
+        ] {
+            for (boot_args, added) in [(Some(arguments.into()), ""), (None, arguments)] {
+                let added = added.into();
+                let cmdline = Cmdline { boot_args, added };
+                assert_eq!(cmdline.chipset(), chipset, "{arguments}");
+                let line = with_tsc_rate(&cmdline.join(&[], 0), Some(7));
+                assert_eq!(line.starts_with("tsc_early_khz=7 "), is_told_rate, "{line}");
+            }
+        }
     }
 
     #[test]

@@ -9,6 +9,7 @@ use kvm_bindings::{
 };
 use kvm_ioctls::{Cap, Kvm};
 
+use super::amx;
 use crate::error::{Context, Result};
 
 const FEATURES: u32 = 1;
@@ -17,6 +18,7 @@ const TOPOLOGY: u32 = 0xb;
 const TOPOLOGY_V2: u32 = 0x1f;
 const HYPERVISOR: u32 = 0x4000_0000;
 const EXTENDED_FEATURES: u32 = 0x8000_0001;
+const BRAND_STRING: RangeInclusive<u32> = 0x8000_0002..=0x8000_0004;
 const AMD_SIZES: u32 = 0x8000_0008;
 const AMD_CACHES: u32 = 0x8000_001d;
 const AMD_TOPOLOGY: u32 = 0x8000_001e;
@@ -48,9 +50,18 @@ pub fn features(kvm: &Kvm) -> Result<CpuId> {
                 }
             }
             EXTENDED_FEATURES => entry.ecx &= !EXTENDED_ECX_SVM,
+            // KVM leaves it blank.
+            function if BRAND_STRING.contains(&function) => {
+                let host = __cpuid(function);
+                entry.eax = host.eax;
+                entry.ebx = host.ebx;
+                entry.ecx = host.ecx;
+                entry.edx = host.edx;
+            }
             _ => {}
         }
     }
+    amx::hide_unless_usable(cpuid.as_mut_slice());
     Ok(cpuid)
 }
 

@@ -41,6 +41,8 @@ pub const KVM_TSS: usize = 0xfffb_d000;
 pub const KEYBOARD_DATA_PORT: u16 = 0x60;
 pub const KEYBOARD_COMMAND_PORT: u16 = 0x64;
 pub const NMI_STATUS_PORT: u16 = 0x61;
+pub const RTC_INDEX_PORT: u16 = 0x70;
+pub const RTC_DATA_PORT: u16 = 0x71;
 pub const SERIAL_PORT: u16 = 0x3f8;
 pub const SERIAL_PORTS: u8 = 8;
 /// With or without a keyboard, so that Linux's `reboot=k` works too.
@@ -49,6 +51,10 @@ pub const RESET_COMMAND: u8 = 0xfe;
 /// ACPI's sleep control and status register.
 pub const SLEEP_PORT: u16 = 0x600;
 pub const SLEEP_TYPE_OFF: u8 = 5;
+// What a PC has in its place.
+pub const PM1_STATUS_PORT: u16 = 0x604;
+pub const PM1_ENABLE_PORT: u16 = 0x606;
+pub const PM1_CONTROL_PORT: u16 = 0x608;
 
 pub const IO_APIC_PINS: u8 = 24;
 pub const KEYBOARD_IRQ: u32 = 1;
@@ -57,3 +63,7 @@ pub const SERIAL_IRQ: u32 = 4;
 pub const FIRST_VIRTIO_IRQ: u32 = 5;
 /// Each has its own of the I/O APIC's interrupts.
 pub const MAX_VIRTIO_DEVICES: usize = IO_APIC_PINS as usize - FIRST_VIRTIO_IRQ as usize;
+/// What the PICs have to spare, which further devices share. Linux keeps 8 for the real-time clock.
+pub const PC_VIRTIO_IRQS: [u32; 9] = [5, 6, 7, 9, 10, 11, 12, 13, 14];
+/// ACPI's own interrupt on a PC. It is never raised, but Linux insists on having it to itself.
+pub const SCI_IRQ: u16 = 15;

@@ -1,8 +1,11 @@
 //! The x86-64 machine: its memory, processors, firmware tables and boot protocol.
 
 mod acpi;
+pub mod amx;
 mod boot;
+mod chipset;
 pub mod cmdline;
+mod compatibility;
 mod cpuid;
 pub mod kernel;
 pub mod layout;
@@ -11,23 +14,20 @@ mod mp_table;
 mod nmi;
 mod registers;
 mod state;
+#[cfg(test)]
+mod tests;
+mod xsave;
 
 use kvm_bindings::CpuId;
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 
 pub use boot::load;
+pub use chipset::Chipset;
 pub use nmi::inject_nmi;
 pub use state::{ChipState, Processor, VcpuState};
 
 use crate::error::{Context, Result};
 use crate::{Machine, pmu};
-
-pub fn create_chips(vm: &VmFd) -> Result<()> {
-    vm.set_tss_address(layout::KVM_TSS)
-        .context("place KVM's task state segment")?;
-    vm.create_irq_chip()
-        .context("create the interrupt controllers")
-}
 
 /// The CPUID that this host gives a guest, before its topology is filled in.
 pub fn features(kvm: &Kvm, plan: &pmu::Plan) -> Result<CpuId> {

@@ -6,7 +6,9 @@ use kvm_bindings::*;
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Context, Result};
+use super::compatibility::{self, MSR_ARCH_CAPABILITIES};
+use super::xsave::{self, ExtraWords};
+use crate::error::{Context, Error, Result};
 use crate::pmu::{Plan, Registers};
 
 const MSR_TSC_DEADLINE: u32 = 0x6e0;
@@ -19,20 +21,10 @@ const MTRRS: [std::ops::RangeInclusive<u32>; 5] = [
     0x2ff..=0x2ff,
 ];
 
-/// For each leaf and subleaf of CPUID, the registers whose bits are features, from EAX as bit 0.
-const FEATURE_LEAVES: [(u32, u32, u8); 7] = [
-    (1, 0, 0b1100),
-    (7, 0, 0b1110),
-    (7, 1, 0b1001),
-    (0xd, 0, 0b1001),
-    (0xd, 1, 0b1101),
-    (0x4000_0001, 0, 0b0001),
-    (0x8000_0001, 0, 0b1100),
-];
-/// Intel's and AMD's descriptions of the PMU.
-const PMU_LEAVES: [u32; 2] = [0xa, 0x8000_0022];
-/// Family and model, without the stepping.
-const MODEL: u32 = 0x0fff_0ff0;
+/// `KVM_X86_REG_KVM(KVM_REG_GUEST_SSP)`: the shadow-stack pointer, which is no MSR.
+const GUEST_SSP: u64 = KVM_REG_X86 | KVM_REG_SIZE_U64 | 3 << 32;
+const STRUCTURED_FEATURES: u32 = 7;
+const ECX_SHADOW_STACK: u32 = 1 << 7;
 
 /// A host's clock is calibrated anew at each boot. KVM itself overlooks this much.
 const TSC_TOLERANCE_PPM: u32 = 250;
@@ -45,6 +37,9 @@ pub struct Processor {
     /// Those that are not the PMU's, in the order in which to set them.
     msrs: Vec<u32>,
     tsc_khz: Option<u32>,
+    /// This belongs to the host, so it is never taken from a file.
+    #[serde(skip)]
+    extra_xsave: ExtraWords,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -53,7 +48,12 @@ pub struct VcpuState {
     general: kvm_regs,
     special: kvm_sregs,
     extended: Box<kvm_xsave>,
+    /// What does not fit in `extended`: the rest of AMX's tiles.
+    #[serde(default)]
+    extended_rest: Vec<u32>,
     extended_control: kvm_xcrs,
+    #[serde(default)]
+    shadow_stack_pointer: Option<u64>,
     debug: kvm_debugregs,
     apic: kvm_lapic_state,
     msrs: Registers,
@@ -66,6 +66,8 @@ pub struct ChipState {
     /// The two PICs and the I/O APIC.
     chips: [kvm_irqchip; 3],
     clock: kvm_clock_data,
+    #[serde(default)]
+    pit: Option<kvm_pit_state2>,
 }
 
 impl Processor {
@@ -79,6 +81,7 @@ impl Processor {
             cpuid: cpuid.as_slice().into(),
             msrs,
             tsc_khz: vcpus.first().and_then(|vcpu| vcpu.get_tsc_khz().ok()),
+            extra_xsave: ExtraWords::of_host(kvm),
         })
     }
 
@@ -88,42 +91,27 @@ impl Processor {
 
     /// Says what a guest that has seen this processor would miss on one with the `offered` CPUID.
     pub fn check(&self, offered: &CpuId) -> Result<(), String> {
-        let both = |function, index| {
-            [&self.cpuid, offered.as_slice()].map(|entries| {
-                let entry =
-                    (entries.iter()).find(|it| (it.function, it.index) == (function, index));
-                entry.map_or([0; 4], |it| [it.eax, it.ebx, it.ecx, it.edx])
-            })
-        };
-        let ([had, has], [vendor, vendor_here]) = (both(1, 0).map(|leaf| leaf[0]), both(0, 0));
-        if had & MODEL != has & MODEL || vendor[1..] != vendor_here[1..] {
-            return Err(format!(
-                "it was taken on another model of processor, with another PMU (signature {had:#x}, \
-                 and here {has:#x})"
-            ));
+        compatibility::check_cpuid(&self.cpuid, offered.as_slice())
+    }
+
+    /// A snapshot's processor, for a clone whose vCPUs have been made in `vm`.
+    pub fn in_vm(&self, vm: &VmFd) -> Self {
+        Self {
+            extra_xsave: ExtraWords::of_vm(vm),
+            ..self.clone()
         }
-        if let Some(leaf) = PMU_LEAVES
-            .into_iter()
-            .find(|&leaf| both(leaf, 0)[0] != both(leaf, 0)[1])
-        {
-            let [had, has] = both(leaf, 0);
-            return Err(format!(
-                "this host would give it another PMU (CPUID leaf {leaf:#x} was {had:x?}, and here \
-                 is {has:x?})"
-            ));
-        }
-        for (function, index, registers) in FEATURE_LEAVES {
-            let [had, has] = both(function, index);
-            for (place, name) in ["EAX", "EBX", "ECX", "EDX"].into_iter().enumerate() {
-                if let (1, missing @ 1..) = (registers >> place & 1, had[place] & !has[place]) {
-                    return Err(format!(
-                        "this host lacks features that its guest had (bits {missing:#x} of {name} \
-                         in CPUID leaf {function:#x}.{index})"
-                    ));
-                }
-            }
-        }
-        Ok(())
+    }
+
+    pub fn tsc_khz(&self) -> Option<u32> {
+        self.tsc_khz
+    }
+
+    fn has_shadow_stack(&self) -> bool {
+        self.cpuid.iter().any(|entry| {
+            entry.function == STRUCTURED_FEATURES
+                && entry.index == 0
+                && entry.ecx & ECX_SHADOW_STACK != 0
+        })
     }
 
     pub fn restore_tsc_rate(&self, vcpu: &VcpuFd) -> Result<(), String> {
@@ -145,12 +133,21 @@ impl VcpuState {
         const SAVE: &str = "read a vCPU's state";
         // This one goes first, for it acts on a pending INIT or start-up interrupt.
         let activity = vcpu.get_mp_state().context(SAVE)?;
+        let (extended, extended_rest) = xsave::read(vcpu, processor.extra_xsave).context(SAVE)?;
+        let mut shadow_stack_pointer = None;
+        if processor.has_shadow_stack() {
+            let mut bytes = [0; 8];
+            vcpu.get_one_reg(GUEST_SSP, &mut bytes).context(SAVE)?;
+            shadow_stack_pointer = Some(u64::from_ne_bytes(bytes));
+        }
         Ok(Self {
             activity,
             general: vcpu.get_regs().context(SAVE)?,
             special: vcpu.get_sregs().context(SAVE)?,
-            extended: Box::new(vcpu.get_xsave().context(SAVE)?),
+            extended,
+            extended_rest,
             extended_control: vcpu.get_xcrs().context(SAVE)?,
+            shadow_stack_pointer,
             debug: vcpu.get_debug_regs().context(SAVE)?,
             // A timer that expires between these two then fires twice, which is better than never.
             msrs: Registers::read(vcpu, &processor.msrs)?,
@@ -161,22 +158,42 @@ impl VcpuState {
     }
 
     /// All but the PMU. Each step needs those before it, or would be undone by them.
-    pub fn restore(&self, vcpu: &VcpuFd) -> Result<()> {
+    pub fn restore(&self, vcpu: &VcpuFd, processor: &Processor) -> Result<()> {
         const RESTORE: &str = "set a vCPU's state";
+        self.check_arch_capabilities(vcpu)?;
         vcpu.set_mp_state(self.activity).context(RESTORE)?;
         vcpu.set_regs(&self.general).context(RESTORE)?;
         vcpu.set_sregs(&self.special).context(RESTORE)?;
-        // This fails if the process has asked for AMX, whose state is larger than the structure.
-        vcpu.get_xsave().context(RESTORE)?;
-        // SAFETY: KVM reads no more than the structure, as it has just written no more.
-        unsafe { vcpu.set_xsave(&self.extended) }.context(RESTORE)?;
+        xsave::write(
+            vcpu,
+            processor.extra_xsave,
+            &self.extended,
+            &self.extended_rest,
+        )
+        .context(RESTORE)?;
         vcpu.set_xcrs(&self.extended_control).context(RESTORE)?;
         vcpu.set_debug_regs(&self.debug).context(RESTORE)?;
         vcpu.set_lapic(&self.apic).context(RESTORE)?;
         self.msrs.write(vcpu)?;
+        if let Some(pointer) = self.shadow_stack_pointer {
+            vcpu.set_one_reg(GUEST_SSP, &pointer.to_ne_bytes())
+                .context(RESTORE)?;
+        }
         // Tells the guest's watchdogs that it was held up. Without kvmclock it has no effect.
         _ = vcpu.kvmclock_ctrl();
         vcpu.set_vcpu_events(&self.events).context(RESTORE)
+    }
+
+    /// A new vCPU has this host's value, until the saved one is written over it.
+    fn check_arch_capabilities(&self, new_vcpu: &VcpuFd) -> Result<()> {
+        let value_in = |registers: &Registers| {
+            let mut values = registers.0.iter();
+            let found = values.find(|(index, _)| *index == MSR_ARCH_CAPABILITIES);
+            found.map_or(0, |(_, value)| *value)
+        };
+        let offered = Registers::read(new_vcpu, &[MSR_ARCH_CAPABILITIES])?;
+        compatibility::check_arch_capabilities(value_in(&self.msrs), value_in(&offered))
+            .map_err(Error::Config)
     }
 }
 
@@ -194,7 +211,13 @@ impl ChipState {
         (chips.iter_mut().try_for_each(|chip| vm.get_irqchip(chip)))
             .context("read the interrupt controllers")?;
         let clock = vm.get_clock().context("read the guest's clock")?;
-        Ok(Self { chips, clock })
+        let pit = match vm.get_pit2() {
+            Ok(pit) => Some(pit),
+            // The chipset has none, or the host's kernel knows of none.
+            Err(error) if matches!(error.errno(), libc::ENXIO | libc::ENOTTY) => None,
+            Err(error) => return Err(error).context("read the PIT"),
+        };
+        Ok(Self { chips, clock, pit })
     }
 
     /// KVM notes the time of day only on a host whose own clock is the TSC.
@@ -206,6 +229,9 @@ impl ChipState {
     pub fn restore(&self, vm: &VmFd, advances_clock: bool) -> Result<()> {
         (self.chips.iter().try_for_each(|chip| vm.set_irqchip(chip)))
             .context("set the interrupt controllers")?;
+        if let Some(pit) = &self.pit {
+            vm.set_pit2(pit).context("set the PIT")?;
+        }
         let flags = if advances_clock {
             KVM_CLOCK_REALTIME
         } else {

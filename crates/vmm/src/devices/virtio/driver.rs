@@ -11,6 +11,7 @@ use vm_memory::{ByteValued, Bytes, GuestAddress};
 
 use super::{Device, Next, QUEUE_SIZE, Slot, Transport};
 use crate::devices::event;
+use crate::x86::Chipset;
 use crate::x86::memory::GuestMemoryMmap;
 
 pub const MEMORY: u64 = 1 << 20;
@@ -44,7 +45,8 @@ impl<D: Device> Driver<D> {
     pub fn start(device: D, features: u64) -> Self {
         let memory = crate::x86::memory::allocate(MEMORY, false).unwrap();
         let queues = vec![Progress::default(); device.queue_count()];
-        let transport = Transport::new(Slot::FIRST, device, memory.clone(), event().unwrap());
+        let slot = Slot::new(0, Chipset::Reduced);
+        let transport = Transport::new(slot, device, memory.clone(), event().unwrap());
         let mut driver = Self {
             transport: transport.unwrap(),
             memory,

@@ -26,8 +26,8 @@ pub use mmio::{Transport, TransportState};
 pub use net::{InterfaceStatistics, Net, Tap, Traffic};
 pub use vsock::{VsockDevice, VsockState, VsockStatistics};
 
-use crate::x86::layout;
 use crate::x86::memory::GuestMemoryMmap;
+use crate::x86::{Chipset, layout};
 
 /// The most entries in a queue, and so the most descriptors in a chain.
 const QUEUE_SIZE: u16 = 256;
@@ -40,15 +40,15 @@ pub struct Slot {
 }
 
 impl Slot {
-    pub const FIRST: Self = Self {
-        address: layout::VIRTIO_START,
-        irq: layout::FIRST_VIRTIO_IRQ,
-    };
+    /// A machine's slots, in their order.
+    pub fn all(chipset: Chipset) -> impl Iterator<Item = Self> {
+        (0..).map(move |index| Self::new(index, chipset))
+    }
 
-    pub fn next(self) -> Self {
+    pub fn new(index: u32, chipset: Chipset) -> Self {
         Self {
-            address: self.address + layout::VIRTIO_SIZE,
-            irq: self.irq + 1,
+            address: layout::VIRTIO_START + index * layout::VIRTIO_SIZE,
+            irq: chipset.virtio_irq(index),
         }
     }
 }
@@ -84,7 +84,7 @@ pub enum Next {
     Idle,
 }
 
-/// A device, without its transport. Only `process` may block, and only on the host's disk.
+/// A device, without its transport. Only `process` and `close` may block, and only on the host's disk.
 ///
 /// It returns each queue's buffers in the order in which it took them. So in a clone of a snapshot
 /// a new device can take those that were held once more, and has no state of its own to restore.
