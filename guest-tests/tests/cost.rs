@@ -8,6 +8,11 @@ use tallyvm_guest_tests::{Host, NO_THROTTLING, on_host, sh};
 
 const PASSTHROUGH_MODES: [&str; 2] = ["--pmu-passthrough", "--nmi-passthrough"];
 
+/// For each PMI, in either of those modes. It is what bare metal takes.
+const MSR_ACCESSES: f64 = 7.0;
+/// On such a host, its own two accesses to its APIC are MSR accesses too.
+const MSR_ACCESSES_WITH_X2APIC: f64 = 9.0;
+
 fn measure_guest(flags: &str) -> Costs {
     let run = format!("tallyvm run {flags} --pin 1 --cmdline '{NO_THROTTLING}'");
     serde_json::from_str(&sh(&format!("{run} -- pmu-cost")).succeeds()).unwrap()
@@ -93,9 +98,12 @@ fn report(host: &str, modes: &[(&str, Costs)]) {
     }
 }
 
-fn assert_targets(bare_metal: &Costs, passthrough: &Costs, nmi: &Costs) {
+fn assert_targets(bare_metal: &Costs, passthrough: &Costs, nmi: &Costs, msr_accesses: f64) {
+    for costs in [passthrough, nmi] {
+        let per_pmi = to_one_decimal(costs.per_pmi(Reading::msr_accesses));
+        assert!(per_pmi <= msr_accesses, "{per_pmi} MSR accesses");
+    }
     assert!(to_one_decimal(passthrough.per_pmi(exits)) <= 2.0);
-    assert!(passthrough.per_pmi(Reading::msr_accesses) <= 12.0);
     assert!(slowdown(passthrough, bare_metal) <= 1.8);
     assert_passed_through(passthrough, "counters,globals");
 
@@ -128,7 +136,7 @@ fn passthrough_meets_its_targets_and_no_mode_loses_a_pmi() {
     ];
     report("xAPIC", &modes);
 
-    assert_targets(&bare_metal, &passthrough, &nmi);
+    assert_targets(&bare_metal, &passthrough, &nmi, MSR_ACCESSES);
     let msrs_per_exit = |costs: &Costs| to_one_decimal(costs.per_exit(Reading::msr_accesses));
     assert!(msrs_per_exit(&passthrough) <= msrs_per_exit(&emulated));
     for costs in [passthrough, nmi] {
@@ -150,7 +158,7 @@ fn passthrough_meets_its_targets_on_an_x2apic_host() {
     ];
     report("x2APIC", &modes);
 
-    assert_targets(&bare_metal, &passthrough, &nmi);
+    assert_targets(&bare_metal, &passthrough, &nmi, MSR_ACCESSES_WITH_X2APIC);
 }
 
 /// Upstream intercepts the global registers of a guest that lacks any of the hardware's counters.
@@ -167,7 +175,7 @@ fn assert_targets_hold_with_hidden_counters(name: &str, processor: fn(Host) -> H
     ];
     report(name, &modes);
 
-    assert_targets(&bare_metal, &passthrough, &nmi);
+    assert_targets(&bare_metal, &passthrough, &nmi, MSR_ACCESSES);
     assert_passed_through(&mediated, "counters");
     assert!(mediated.per_pmi(exits) > 2.0 * passthrough.per_pmi(exits));
 }

@@ -3,7 +3,7 @@
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::Shutdown;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use tallyvm::{Balloon, BalloonStatistics, Config, Entropy, TokenBucket, Vm, Vsock};
@@ -19,7 +19,8 @@ fn linux_uses_vsock_entropy_and_the_balloon() {
         let mut vsock = Vsock::new("v.sock");
         vsock.guest_cid = 1234;
         let mut entropy = Entropy::default();
-        entropy.limit.bytes = Some(TokenBucket::new(256, Duration::from_millis(50)));
+        // Far less than even a simulated guest can read, so that it has to wait.
+        entropy.limit.bytes = Some(TokenBucket::new(512, Duration::from_secs(1)));
         let mut balloon = Balloon::default();
         balloon.target_mib = 2;
         balloon.statistics_interval = Some(Duration::from_millis(100));
@@ -94,9 +95,12 @@ fn random_bytes_come(shell: &mut Shell, vm: &Vm) {
     let source = shell.ask("cat /sys/class/misc/hw_random/rng_current");
     assert_eq!(source, "virtio_rng.0");
     let distinct = "dd if=/dev/hwrng bs=16 count=256 2> /dev/null | od -An -v | sort -u | wc -l";
+    let start = Instant::now();
     assert_eq!(shell.ask(distinct), "256");
+    // Eight buckets' worth, less the full one at the start and what the guest had in hand.
+    assert!(start.elapsed() >= Duration::from_secs(6));
     let given = vm.entropy_statistics().unwrap();
-    assert!(given.bytes >= 4096, "{given:?}");
+    assert!(given.bytes >= 4096 && given.throttled > 0, "{given:?}");
 }
 
 fn memory_goes_back(shell: &mut Shell, vm: &Vm) {
