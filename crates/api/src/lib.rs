@@ -28,7 +28,7 @@ pub use fault::{At, Fault, Lack};
 pub use http::{Method, Reply, Request};
 pub use json::decode;
 pub use metrics::{Metrics, Totals};
-pub use server::Server;
+pub use server::{Answer, Server};
 pub use settings::{Setting, Settings};
 pub use sink::open_output;
 

@@ -1,7 +1,7 @@
 //! The log, in Firecracker's format.
 
 use std::fmt::{Display, Write};
-use std::fs::File;
+use std::io;
 use std::panic::Location;
 use std::str::FromStr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -81,7 +81,7 @@ struct State {
 
 impl Log {
     /// A log that goes to `output` until it is given a path.
-    pub fn new(instance_id: &str, output: File) -> Self {
+    pub fn new(instance_id: &str, output: impl io::Write + Send + 'static) -> Self {
         Self {
             instance_id: instance_id.into(),
             state: Mutex::new(State {

@@ -20,15 +20,15 @@ pub fn open_output(path: &Path) -> Result<File, Fault> {
 
 /// Writes whole lines, and drops whole lines when there is no room.
 pub struct Sink {
-    file: File,
+    file: Box<dyn Write + Send>,
     /// The end of a line of which only the start fitted.
     unfinished: Vec<u8>,
 }
 
 impl Sink {
-    pub fn new(file: File) -> Self {
+    pub fn new(file: impl Write + Send + 'static) -> Self {
         Self {
-            file,
+            file: Box::new(file),
             unfinished: Vec::new(),
         }
     }

@@ -74,7 +74,7 @@ pub enum Error {
     /// A thread cannot be put in the sandbox.
     #[error(
         "cannot enter the sandbox: {0}; use a host kernel with CONFIG_SECCOMP_FILTER, \
-         or do without the sandbox (--no-seccomp)"
+         or do without the sandbox"
     )]
     Sandbox(io::Error),
 
@@ -180,7 +180,7 @@ fn count_remedy(cause: &io::Error) -> &'static str {
         Some(libc::ENOSYS) => "use a kernel with CONFIG_PERF_EVENTS",
         Some(libc::EINVAL) => "choose another event, or sample less often",
         Some(libc::ENOMEM) => "give the guest more memory",
-        _ => "give it a PMU (--pmu-passthrough), or choose an event that its processor has",
+        _ => "give it a PMU, or choose an event that its processor has",
     }
 }
 

@@ -5,7 +5,8 @@ use std::io;
 use crate::nmi::host::Verdict;
 use crate::{Counters, Event, Filter, NoLbr};
 
-/// A request that this host cannot meet. The message gives the cause and the remedy.
+/// A request that this host cannot meet. The message gives the cause and then, after a semicolon,
+/// the remedy. It names no flag or key of any program's.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Refusal {
@@ -28,7 +29,7 @@ pub enum Refusal {
     #[error(
         "PMU passthrough is not available on this host kernel; install a kernel with the tallyvm \
          patches and boot it with {module}.enable_mediated_pmu=1, or use KVM's slower emulated \
-         counters (--pmu)"
+         counters"
     )]
     NoPassthrough {
         /// The KVM module for this host's CPU vendor.
@@ -39,7 +40,7 @@ pub enum Refusal {
     #[error(
         "this host kernel does not offer the tallyvm patches' PMU passthrough, and without /sys \
          nothing tells whether KVM's mediated vPMU can stand in; mount \
-         /sys/module/{module}/parameters here, or use KVM's own counters (--pmu)"
+         /sys/module/{module}/parameters here, or use KVM's own counters"
     )]
     NoSysfs {
         /// The KVM module for this host's CPU vendor.
@@ -63,14 +64,14 @@ pub enum Refusal {
     UnfitForNmis(Verdict),
     /// The kernel has an earlier series, without a flag that the request needs.
     #[error(
-        "this host kernel's tallyvm patches are too old for --pmu-counters and --pmu-msrs; \
-         install the current ones"
+        "this host kernel's tallyvm patches are too old for a counter subset or a choice of \
+         MSRs; install the current ones"
     )]
     OldPatches,
     /// The request has settings for a PMU, and [`Mode::Off`](crate::Mode::Off).
     #[error(
-        "a counter subset, an event filter and last branch records need a PMU; add --pmu or \
-         --pmu-passthrough"
+        "a counter subset, an event filter and last branch records need a PMU; choose a mode \
+         that has one"
     )]
     SettingsWithoutPmu,
     /// The subset would leave a Linux guest without a PMU.
@@ -93,25 +94,25 @@ pub enum Refusal {
     )]
     SubsetOnOldAmd,
     /// MSR groups were chosen in a mode that has no such choice.
-    #[error("only PMU passthrough has a choice of MSRs; use --pmu-passthrough, or drop --pmu-msrs")]
+    #[error("only PMU passthrough has a choice of MSRs; use it, or leave the choice out")]
     MsrsWithoutPassthrough,
     /// MSR groups were chosen where the mediated vPMU would stand in.
     #[error(
         "KVM's mediated vPMU has no choice of MSRs; use an Intel host with the tallyvm patches, \
-         or drop --pmu-msrs"
+         or leave the choice out"
     )]
     MsrsWithoutPatches,
     /// Selectors that skip exits would bypass the filter.
     #[error(
         "KVM cannot filter the events of a guest that writes its selectors without an exit; take \
-         selectors out of --pmu-msrs, or drop the filter"
+         selectors out of the MSR groups, or drop the filter"
     )]
     SelectorsWithFilter,
     /// Selectors that skip exits would show the guest what else runs on its core.
     #[error(
         "a guest that writes its selectors without an exit could set AnyThread and count what \
          runs on the sibling hyperthread; boot the host with nosmt=force, or take selectors out \
-         of --pmu-msrs"
+         of the MSR groups"
     )]
     SelectorsWithSmt,
     /// KVM lacks `KVM_CAP_PMU_EVENT_MASKED_EVENTS`.

@@ -258,7 +258,7 @@ mod tests {
         for policy in [Policy::Always, Policy::OnDemand] {
             let refusal = amd_host(true).plan(&Request::new(Mode::NmiPassthrough(policy)));
             let message = refusal.unwrap_err().to_string();
-            assert!(message.ends_with("use an Intel host, or --pmu-passthrough"));
+            assert!(message.ends_with("use an Intel host, or PMU passthrough"));
         }
     }
 

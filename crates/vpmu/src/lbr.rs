@@ -27,12 +27,12 @@ pub enum NoLbr {
     )]
     NotOffered,
     /// The guest would get the mediated vPMU, on a host whose passthrough has them.
-    #[error("KVM's mediated vPMU has none; use --pmu-passthrough")]
+    #[error("KVM's mediated vPMU has none; use PMU passthrough")]
     OnlyWithPassthrough,
     /// The guest would get the mediated vPMU, on a host where no mode has them.
     #[error(
-        "KVM's mediated vPMU has none; install the tallyvm patches and use --pmu-passthrough, or \
-         boot the host with kvm_intel.enable_mediated_pmu=0 and use --pmu"
+        "KVM's mediated vPMU has none; install the tallyvm patches and use PMU passthrough, or \
+         boot the host with kvm_intel.enable_mediated_pmu=0 and use KVM's own counters"
     )]
     Mediated,
     /// The guest has no fixed counter, for which its CPUID gives PMU version 5.

@@ -2,11 +2,19 @@
 
 #![cfg_attr(fuzzing, no_main)]
 
+#[allow(dead_code, reason = "only the API's wording is used")]
+#[path = "../../../crates/vmm/src/bin/tallyvm/remedy.rs"]
+mod remedy;
 #[allow(dead_code, reason = "only the part that opens no file is used")]
 #[path = "../../../crates/vmm/src/bin/tallyvm/firecracker/translate.rs"]
 mod translate;
 
 use tallyvm_api::fuzzing::{config_file, connection};
+
+/// The command's adds an error's sources, which these errors do not have.
+fn describe(error: &dyn std::error::Error) -> String {
+    error.to_string()
+}
 
 fn exercise(input: &[u8]) {
     let requested = connection(input);

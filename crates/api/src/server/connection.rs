@@ -4,9 +4,11 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::mem;
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
+use std::sync::mpsc::Receiver;
 
 use rustix::event::{PollFd, PollFlags};
 
+use super::Answer;
 use crate::http::{self, Decoder, Event};
 use crate::{Reply, Request};
 
@@ -18,6 +20,8 @@ pub struct Connection {
     decoder: Option<Decoder>,
     /// The decoder may hold another request.
     is_undecoded: bool,
+    /// The reply to the last request, while it is being worked out.
+    deferred: Option<Receiver<Reply>>,
     output: Vec<u8>,
     /// What [`awaited`](Self::awaited) asks for has happened.
     pub is_ready: bool,
@@ -30,6 +34,7 @@ impl Connection {
             stream,
             decoder: Some(Decoder::new(max_body_size)),
             is_undecoded: false,
+            deferred: None,
             output: Vec::new(),
             // Most clients have sent their request by now.
             is_ready: true,
@@ -38,10 +43,22 @@ impl Connection {
 
     /// Whether a turn could do something without the socket's help.
     pub fn has_backlog(&self) -> bool {
-        self.is_undecoded && self.output.is_empty()
+        self.is_undecoded && self.output.is_empty() && self.deferred.is_none()
+    }
+
+    /// Makes a deferred reply the output, if it has come.
+    pub fn collect_reply(&mut self) {
+        if let Some(Ok(reply)) = self.deferred.as_ref().map(Receiver::try_recv) {
+            self.deferred = None;
+            self.output = http::encode(reply, self.decoder.is_none());
+        }
     }
 
     pub fn awaited(&self) -> PollFd<'_> {
+        if self.deferred.is_some() {
+            // A hang-up is reported even so.
+            return PollFd::new(&self.stream, PollFlags::empty());
+        }
         match self.output.is_empty() {
             true => PollFd::new(&self.stream, PollFlags::IN),
             false => PollFd::new(&self.stream, PollFlags::OUT),
@@ -49,8 +66,15 @@ impl Connection {
     }
 
     /// Returns whether a request was answered. An error ends the connection.
-    pub fn take_turn(&mut self, answer: impl FnOnce(&Request) -> Reply) -> io::Result<bool> {
+    pub fn take_turn(&mut self, answer: impl FnOnce(&Request) -> Answer) -> io::Result<bool> {
         let is_ready = mem::take(&mut self.is_ready);
+        if self.deferred.is_some() {
+            return if is_ready {
+                Err(ErrorKind::BrokenPipe.into())
+            } else {
+                Ok(false)
+            };
+        }
         if !self.output.is_empty() {
             if is_ready {
                 self.send()?;
@@ -68,13 +92,22 @@ impl Connection {
             Ok(Some(Event::Expectation)) => (http::CONTINUE.into(), false),
             Ok(Some(Event::Request(request))) => {
                 let is_last = request.is_last;
-                (http::encode(answer(&request), is_last), is_last)
+                match answer(&request) {
+                    Answer::Now(reply) => (http::encode(reply, is_last), is_last),
+                    Answer::Later(reply) => {
+                        self.deferred = Some(reply);
+                        (Vec::new(), is_last)
+                    }
+                }
             }
             Err(fault) => (http::encode(Err(fault), true), true),
         };
         self.output = output;
         self.is_undecoded = !is_last;
         self.decoder.take_if(|_| is_last);
+        if self.deferred.is_some() {
+            return Ok(true);
+        }
         self.send()?;
         Ok(!is_last)
     }

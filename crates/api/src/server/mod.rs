@@ -8,6 +8,7 @@ use std::io::{self, ErrorKind};
 use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixListener;
 use std::path::Path;
+use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -20,6 +21,21 @@ const MAX_CONNECTIONS: usize = 32;
 
 /// How long to leave the listener alone when the process is out of descriptors.
 const ACCEPT_RESPITE: Duration = Duration::from_millis(10);
+
+/// What a request's handler gives.
+pub enum Answer {
+    /// The reply.
+    Now(Reply),
+    /// Where the reply will come from. Until then its client waits, and the others do not.
+    /// Each [`Server::wait`] looks for it once, at its start.
+    Later(Receiver<Reply>),
+}
+
+impl From<Reply> for Answer {
+    fn from(reply: Reply) -> Self {
+        Self::Now(reply)
+    }
+}
 
 /// An HTTP server on a Unix socket. Call [`wait`](Self::wait) and [`serve`](Self::serve) in turn.
 pub struct Server {
@@ -45,22 +61,27 @@ impl Server {
         })
     }
 
-    /// Waits until there is work to do, `other` is readable, or `timeout` has passed.
-    pub fn wait(
+    /// Waits until there is work to do, one of `others` is readable, or `timeout` has passed.
+    pub fn wait<'a>(
         &mut self,
-        other: Option<BorrowedFd<'_>>,
+        others: impl IntoIterator<Item = BorrowedFd<'a>>,
         mut timeout: Option<Duration>,
     ) -> io::Result<()> {
         let mut callers = PollFlags::IN;
         if std::mem::take(&mut self.accept_failed) {
             (callers, timeout) = (PollFlags::empty(), Some(ACCEPT_RESPITE));
         }
+        self.connections
+            .iter_mut()
+            .for_each(Connection::collect_reply);
         if self.connections.iter().any(Connection::has_backlog) {
             timeout = Some(Duration::ZERO);
         }
         let mut fds = vec![PollFd::new(&self.listener, callers)];
         fds.extend(self.connections.iter().map(Connection::awaited));
-        fds.extend(other.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)));
+        for fd in others {
+            fds.push(PollFd::from_borrowed_fd(fd, PollFlags::IN));
+        }
         let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
         rustix::io::retry_on_intr(|| rustix::event::poll(&mut fds, timeout.as_ref()))?;
 
@@ -73,13 +94,13 @@ impl Server {
     }
 
     /// Gives each client one turn, in which `answer` gets at most one request of that client's.
-    pub fn serve(&mut self, mut answer: impl FnMut(&Request) -> Reply) {
+    pub fn serve<A: Into<Answer>>(&mut self, mut answer: impl FnMut(&Request) -> A) {
         if std::mem::take(&mut self.has_caller) {
             self.accept();
         }
         let mut served = Vec::new();
         for mut connection in std::mem::take(&mut self.connections) {
-            match connection.take_turn(&mut answer) {
+            match connection.take_turn(|request| answer(request).into()) {
                 Ok(true) => served.push(connection),
                 Ok(false) => self.connections.push(connection),
                 // The client has gone.

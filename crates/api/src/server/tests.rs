@@ -29,7 +29,7 @@ impl Rig {
             self.server.wait(None, Some(Duration::ZERO)).unwrap();
             self.server.serve(|request| {
                 self.answered += 1;
-                Ok(Some(format!("{request} {}", request.body.len()).into()))
+                Reply::Ok(Some(format!("{request} {}", request.body.len()).into()))
             });
         }
     }
@@ -127,4 +127,28 @@ fn a_client_that_has_finished_sending_gets_all_its_replies() {
 
     let (text, is_closed) = received(&rig.connect(b"GET http://host/vm HTTP/1.0\r\n\r\n"));
     assert!(text.ends_with("\"GET /vm 0\"") && is_closed, "{text}");
+}
+
+#[test]
+fn a_deferred_reply_keeps_its_place_and_holds_up_no_other_client() {
+    let mut rig = Rig::new();
+    let slow = rig.connect(b"");
+    (&slow)
+        .write_all(&[b"PUT /slow HTTP/1.1\r\n\r\n", GET].concat())
+        .unwrap();
+    let (reply, later) = std::sync::mpsc::channel();
+    let mut later = Some(later);
+    rig.server.wait(None, None).unwrap();
+    rig.server.serve(|_| Answer::Later(later.take().unwrap()));
+
+    let other = rig.connect(GET);
+    assert!(received(&other).0.ends_with("\"GET / 0\""));
+    assert_eq!(received(&slow), (String::new(), false));
+    reply.send(Ok(None)).unwrap();
+    rig.turns(4);
+    let (text, _) = received(&slow);
+    assert!(
+        text.starts_with("HTTP/1.1 204") && text.ends_with("\"GET / 0\""),
+        "{text}"
+    );
 }

@@ -56,7 +56,7 @@ impl Finding {
             Self::NotIntel => (
                 "not-intel",
                 "the host's processor is not Intel's",
-                "use an Intel host, or --pmu-passthrough",
+                "use an Intel host, or PMU passthrough",
             ),
             Self::NoPatch => (
                 "no-patch",
@@ -71,7 +71,7 @@ impl Finding {
             Self::Nested => (
                 "nested",
                 "the host is itself a guest, so its hypervisor decides where NMIs go",
-                "use bare metal, or --pmu-passthrough",
+                "use bare metal, or PMU passthrough",
             ),
             Self::Fred => (
                 "fred",
@@ -95,7 +95,7 @@ impl Finding {
                 "the host's firmware reports hardware errors by NMI (GHES), which a guest could \
                  swallow",
                 "switch firmware-first error handling off in the firmware's setup, or use \
-                 --pmu-passthrough",
+                 PMU passthrough",
             ),
             Self::UntrackedHandler(_) => (
                 "untracked-handler",

@@ -40,7 +40,8 @@ pub struct Drive {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[non_exhaustive]
 pub enum Cache {
-    /// That it has to be flushed. A flush completes after the host's `fdatasync` has.
+    /// That it has to be flushed. A flush completes after the host's `fdatasync` has. What the
+    /// guest leaves unflushed is synced when the machine ends.
     #[default]
     Writeback,
     /// Nothing, so the guest never flushes, and a crash of the host can lose any write.

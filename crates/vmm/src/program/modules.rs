@@ -32,7 +32,7 @@ impl InstalledKernel {
         Self::under(Path::new("/"), &running.release().to_string_lossy()).ok_or_else(|| {
             Error::Config(
                 "no kernel to boot, since none is in /boot and /lib/modules; install your \
-                 distribution's, or name one with --kernel or TALLYVM_KERNEL"
+                 distribution's, or name one"
                     .into(),
             )
         })

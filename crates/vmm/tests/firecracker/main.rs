@@ -5,12 +5,15 @@
 
 mod client;
 
-use std::fs;
-use std::io::{BufRead, BufReader};
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
+use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::process::{Pid, Signal};
 use tempfile::TempDir;
 
@@ -126,7 +129,9 @@ fn the_pmu_is_set_whole_or_not_at_all() {
         PUT /pmu {"mode": "pmu", "nmi_policy": "always"} => 400 nmi_policy: it needs the mode
         PUT /pmu {"mode": "pmu", "allow": ["cycles", "cycles:u"]} => 400 allow[1]: expected
         PUT /pmu {"mode": "pmu", "allow": [], "deny": []} => 400 not both
-        PUT /pmu {"mode": "pmu", "msrs": ["counters"]} => 400 passthrough
+        PUT /pmu {"mode": "pmu", "msrs": ["counters"]} => 400 use "mode": "pmu-passthrough", or drop "msrs"
+        PUT /pmu {"mode": "none", "lbr": true} => 400 add "mode": "pmu" or
+        PUT /pmu {"mode": "pmu", "counters": {"gp": 1}} => 400 ask for "gp": 2 or more
         GET /vm/config => 200 "gp":2},"deny":["cycles"],"lbr":false,"mode":"pmu-passthrough"}
     "#;
     play(&Served::new("").socket, script);
@@ -140,6 +145,47 @@ fn the_size_limit_is_the_flags_and_an_unread_log_holds_nothing_up() {
     // Each is logged, in about 2 KiB. A pipe holds 64.
     for _ in 0..100 {
         assert_eq!(send(&served.socket, &format!("GET /{:04000}", 0)).0, 400);
+    }
+}
+
+#[test]
+fn standard_output_keeps_its_mode_and_may_be_left_unread() {
+    let pipe = || {
+        let (reader, writer) = io::pipe().unwrap();
+        [OwnedFd::from(reader), writer.into()]
+    };
+    let socket = || <[_; 2]>::from(UnixStream::pair().unwrap()).map(OwnedFd::from);
+    for (ends, is_nonblocking) in [
+        (pipe(), false),
+        (pipe(), true),
+        (socket(), false),
+        (socket(), true),
+    ] {
+        let [reader, writer] = ends;
+        rustix::io::ioctl_fionbio(&writer, is_nonblocking).unwrap();
+        let (mut command, directory) = tallyvm("");
+        let served = Served {
+            child: command.stdout(writer.try_clone().unwrap()).spawn().unwrap(),
+            socket: directory.path().join("api"),
+            directory,
+        };
+        let mut lines = BufReader::new(File::from(reader))
+            .lines()
+            .map(Result::unwrap);
+        assert!(lines.next().unwrap().contains("Running tallyvm"));
+        let mode = fcntl_getfl(&writer).unwrap();
+        assert_eq!(mode.contains(OFlags::NONBLOCK), is_nonblocking);
+
+        // Short lines that fit in a pipe, and then far more than does.
+        for number in 0..400 {
+            send(&served.socket, &format!("GET /{number}"));
+        }
+        for _ in 0..400 {
+            assert_eq!(send(&served.socket, &format!("GET /{:04000}", 0)).0, 400);
+        }
+        for (number, line) in (0..400).zip(lines) {
+            assert!(line.ends_with(&format!("GET /{number}")), "{line}");
+        }
     }
 }
 
@@ -181,6 +227,11 @@ fn a_wrong_config_file_is_answered_with_the_key_and_the_line() {
             r"drives[1].path_on_host (line 8): cannot open the disk \new\u{1b}: ",
         ),
         ("false", "true", "drives[1] (line 6): "),
+        (
+            r#""mode": "pmu""#,
+            r#""mode": "none""#,
+            r#"pmu (line 10): a counter subset, an event filter and last branch records need a PMU; add "mode""#,
+        ),
         ("cycles", "cycles:u", "pmu.deny[0] (line 11): expected"),
         (
             "",

@@ -31,6 +31,13 @@ const SETUP: &str = r#"
     PUT /actions {"action_type": "InstanceStart"} => 204
 "#;
 
+const OVER_THE_LOG: &str = r#"
+    PATCH /vm {"state": "Paused"} => 204
+    PUT /snapshot/create {"snapshot_path": "./log", "mem_file_path": "m"} => 400 snapshot_path: it would overwrite log
+    PUT /snapshot/create {"snapshot_path": "s", "mem_file_path": "metrics"} => 400 mem_file_path: it would overwrite metrics
+    PATCH /vm {"state": "Resumed"} => 204
+"#;
+
 #[test]
 fn pauses_lose_no_count_and_a_running_vm_follows_firecrackers_rules() {
     on_host(Host::patched(), || {
@@ -66,6 +73,8 @@ fn pauses_lose_no_count_and_a_running_vm_follows_firecrackers_rules() {
             socket,
             include_str!("../../../../crates/vmm/tests/firecracker/after-boot.txt"),
         );
+
+        play(socket, OVER_THE_LOG);
 
         // At the end of its input init exits, and Linux panics and reboots.
         vmm.stdin.as_ref().unwrap().write_all(b"\x04").unwrap();

@@ -3,6 +3,7 @@
 mod after_boot;
 #[path = "../../../../crates/vmm/tests/firecracker/client.rs"]
 pub mod client;
+mod host_disks;
 mod sdk;
 
 use std::time::{Duration, Instant};

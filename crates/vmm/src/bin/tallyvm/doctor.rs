@@ -7,7 +7,9 @@ use tallyvm::pmu::nmi::host::{Finding, Verdict};
 use tallyvm::pmu::{self, Counters, Filter, Mode, MsrGroups, Plan, Policy, Refusal, Request};
 use tallyvm::{Error, Result};
 
-use crate::{FAILED, describe, notify};
+use crate::remedy::{for_finding, with_flags};
+use crate::streams::Blocking;
+use crate::{FAILED, notify};
 
 /// Each mode, with its name in the JSON report and its flag.
 const MODES: [(Mode, &str, &str); 4] = [
@@ -88,7 +90,7 @@ impl Setting {
             match tallyvm::probe(&request) {
                 Ok(_) => names.push(name),
                 // The last mode that works is the one that offers the most.
-                Err(error) => problem = Some(describe(&error)),
+                Err(error) => problem = Some(with_flags(&error)),
             }
         }
         if names.is_empty() {
@@ -112,7 +114,7 @@ pub fn report(as_json: bool) -> u8 {
     } else {
         report.lines().join("\n")
     };
-    let written = writeln!(io::stdout(), "{text}");
+    let written = writeln!(Blocking::new(io::stdout()), "{text}");
     written.map_or_else(
         |cause| {
             notify(format!("cannot write the report: {cause}"));
@@ -133,7 +135,7 @@ impl Report {
                     "available": plan.is_some(),
                     "backend": plan.map(|plan| plan.backend().to_string()),
                     "notice": plan.and_then(Plan::notice),
-                    "problem": outcome.as_ref().err().map(|problem| describe(problem)),
+                    "problem": outcome.as_ref().err().map(with_flags),
                 });
                 (*name, details)
             });
@@ -158,7 +160,7 @@ impl Report {
         if let Err(problem) = &self.modes[0] {
             return vec![format!(
                 "This host cannot run guests: {}",
-                describe(problem)
+                with_flags(problem)
             )];
         }
         let mut lines = vec!["Modes on this host:".into()];
@@ -167,7 +169,7 @@ impl Report {
                 Err(Error::Pmu(pmu::Error::Refused(Refusal::UnfitForNmis(_)))) => {
                     "no: see below".into()
                 }
-                Err(problem) => format!("no: {}", describe(problem)),
+                Err(problem) => format!("no: {}", with_flags(problem)),
                 Ok(_) if *mode == Mode::Off => "yes".into(),
                 Ok(plan) => match plan.notice() {
                     Some(notice) => format!("yes ({}), but {notice}", plan.backend()),
@@ -199,7 +201,7 @@ fn setting_line((Setting { flag, .. }, offer): (&Setting, &Offer)) -> String {
 
 fn nmi_json(verdict: &Verdict) -> Value {
     let finding =
-        |f: &Finding| json!({ "name": f.name(), "cause": f.cause(), "remedy": f.remedy() });
+        |f: &Finding| json!({ "name": f.name(), "cause": f.cause(), "remedy": for_finding(f) });
     json!({
         "fit": verdict.is_fit(),
         "cpus": Value::from_iter(verdict.cpus().iter()),
@@ -222,7 +224,7 @@ fn nmi_lines(verdict: &Verdict) -> Vec<String> {
     let mut lines = vec!["This host is not fit for NMI passthrough:".into()];
     for finding in verdict.findings() {
         lines.push(format!("  {}", finding.cause()));
-        lines.push(format!("    remedy: {}", finding.remedy()));
+        lines.push(format!("    remedy: {}", for_finding(finding)));
     }
     lines
 }

@@ -1,14 +1,180 @@
-//! Words the library's errors with the command's flags.
+//! Words the libraries' remedies, which name no setting, in the terms that the user has typed: the
+//! command's flags, or the keys of Firecracker's interface.
 
 use tallyvm::Error;
+use tallyvm::pmu::nmi::host::Finding;
+use tallyvm::pmu::{self, NoLbr, Refusal};
 
 use crate::describe;
 
-/// The whole message.
+/// How the user asks for the PMU's settings.
+struct Names {
+    pmu: &'static str,
+    passthrough: &'static str,
+    counters: &'static str,
+    msrs: &'static str,
+    /// So many counters of one kind.
+    count: fn(&str, u8) -> String,
+}
+
+const FLAGS: Names = Names {
+    pmu: "--pmu",
+    passthrough: "--pmu-passthrough",
+    counters: "--pmu-counters",
+    msrs: "--pmu-msrs",
+    count: |kind, count| format!("{kind}={count}"),
+};
+
+const KEYS: Names = Names {
+    pmu: r#""mode": "pmu""#,
+    passthrough: r#""mode": "pmu-passthrough""#,
+    counters: r#""counters""#,
+    msrs: r#""msrs""#,
+    count: |kind, count| format!(r#""{kind}": {count}"#),
+};
+
+/// The whole message, for `run` and the other subcommands.
 pub fn with_flags(error: &Error) -> String {
-    let message = describe(error);
-    if error.is_out_of_memory() {
-        return format!("{message} (--memory)");
+    let message = FLAGS.word(error);
+    match error {
+        _ if error.is_out_of_memory() => format!("{message} (--memory)"),
+        Error::CannotCount { .. } => {
+            message.replace("give it a PMU", "give it a PMU (--pmu-passthrough)")
+        }
+        Error::Config(_) if message.starts_with("no kernel to boot") => {
+            format!("{message} with --kernel or TALLYVM_KERNEL")
+        }
+        _ => message,
     }
-    message
+}
+
+/// The whole message, for the API and for config files.
+pub fn with_keys(error: &Error) -> String {
+    KEYS.word(error)
+}
+
+/// Only the remedy, for `doctor`.
+pub fn for_finding(finding: &Finding) -> String {
+    FLAGS.for_finding(finding)
+}
+
+impl Names {
+    fn word(&self, error: &Error) -> String {
+        let message = describe(error);
+        match error {
+            // Both interfaces have this flag.
+            Error::Sandbox(_) => format!("{message} (--no-seccomp)"),
+            Error::Pmu(pmu::Error::Refused(refusal)) => self.word_refusal(refusal, message),
+            _ => message,
+        }
+    }
+
+    fn word_refusal(&self, refusal: &Refusal, mut message: String) -> String {
+        if let Refusal::UnfitForNmis(verdict) = refusal {
+            for finding in verdict.findings() {
+                message = message.replace(&finding.remedy(), &self.for_finding(finding));
+            }
+            return message;
+        }
+        let Some((cause, remedy)) = message.split_once("; ") else {
+            return message;
+        };
+        format!("{cause}; {}", self.for_refusal(refusal, remedy))
+    }
+
+    /// `remedy` is the library's.
+    fn for_refusal(&self, refusal: &Refusal, remedy: &str) -> String {
+        let Self {
+            pmu,
+            passthrough,
+            counters,
+            msrs,
+            count,
+        } = self;
+        match refusal {
+            Refusal::NoPassthrough { .. } | Refusal::NoSysfs { .. } => format!("{remedy} ({pmu})"),
+            Refusal::OldPatches => format!("{remedy}, or drop {counters} and {msrs}"),
+            Refusal::SettingsWithoutPmu => format!("add {pmu} or {passthrough}"),
+            Refusal::TooFewCounters => format!("ask for {} or more", count("gp", 2)),
+            Refusal::TooManyCounters(most) => format!(
+                "ask for no more than {},{}",
+                count("gp", most.general),
+                count("fixed", most.fixed)
+            ),
+            Refusal::SubsetOnOldAmd => {
+                format!(
+                    "ask for {}, or use a host with Zen 4 or later",
+                    count("gp", 4)
+                )
+            }
+            Refusal::MsrsWithoutPassthrough => format!("use {passthrough}, or drop {msrs}"),
+            Refusal::MsrsWithoutPatches => {
+                format!("use an Intel host with the tallyvm patches, or drop {msrs}")
+            }
+            Refusal::SelectorsWithFilter | Refusal::SelectorsWithSmt => {
+                remedy.replace("the MSR groups", msrs)
+            }
+            Refusal::NoLbr(NoLbr::OnlyWithPassthrough | NoLbr::Mediated) => remedy
+                .replace("PMU passthrough", passthrough)
+                .replace("KVM's own counters", pmu),
+            Refusal::NoLbr(NoLbr::NoFixedCounter) => {
+                format!("ask for {} or more", count("fixed", 1))
+            }
+            _ => remedy.into(),
+        }
+    }
+
+    fn for_finding(&self, finding: &Finding) -> String {
+        finding
+            .remedy()
+            .replace("PMU passthrough", self.passthrough)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tallyvm::pmu::nmi::host::Facts;
+
+    use super::*;
+
+    #[test]
+    fn the_library_names_no_setting_and_each_interface_names_its_own() {
+        let module = "kvm_intel";
+        let mode = ("--pmu", r#""mode": "pmu""#);
+        let passthrough = ("--pmu-passthrough", r#""mode": "pmu-passthrough""#);
+        let msrs = ("--pmu-msrs", r#""msrs""#);
+        for (refusal, (flag, key)) in [
+            (Refusal::NoPassthrough { module }, mode),
+            (Refusal::NoSysfs { module }, mode),
+            (Refusal::UnfitForNmis(Facts::default().judge()), passthrough),
+            (Refusal::OldPatches, ("--pmu-counters", r#""counters""#)),
+            (Refusal::SettingsWithoutPmu, passthrough),
+            (Refusal::TooFewCounters, ("gp=2", r#""gp": 2"#)),
+            (Refusal::SubsetOnOldAmd, ("gp=4", r#""gp": 4"#)),
+            (Refusal::MsrsWithoutPassthrough, msrs),
+            (Refusal::MsrsWithoutPatches, msrs),
+            (Refusal::SelectorsWithFilter, msrs),
+            (Refusal::SelectorsWithSmt, msrs),
+            (Refusal::NoLbr(NoLbr::OnlyWithPassthrough), passthrough),
+            (Refusal::NoLbr(NoLbr::Mediated), passthrough),
+            (
+                Refusal::NoLbr(NoLbr::NoFixedCounter),
+                ("fixed=1", r#""fixed": 1"#),
+            ),
+        ] {
+            let error = Error::Pmu(refusal.into());
+            assert!(!error.to_string().contains("--"), "{error}");
+            let message = with_flags(&error);
+            assert!(message.contains(flag), "{message}");
+            let message = with_keys(&error);
+            assert!(
+                message.contains(key) && !message.contains("--"),
+                "{message}"
+            );
+        }
+
+        let error = Error::Sandbox(std::io::ErrorKind::Unsupported.into());
+        assert!(!error.to_string().contains("--"), "{error}");
+        assert!(with_keys(&error).ends_with("(--no-seccomp)"));
+    }
 }

@@ -6,11 +6,11 @@
 
 mod saved;
 
-use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Mutex, MutexGuard, TryLockError};
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use kvm_ioctls::{IoEventAddress, NoDatamatch, VmFd};
 use rustix::event::Timespec;
@@ -111,12 +111,33 @@ impl<D: Device + ?Sized> Transport<D> {
     /// Changes the device between two turns of its thread, which then takes another.
     /// The guest is told if its configuration space has changed.
     pub fn update<T>(&self, change: impl FnOnce(&mut D) -> T) -> T {
-        let mut state = self.state();
+        self.apply(&mut self.state(), change)
+    }
+
+    /// As `update`, but gives up if the device's turn outlasts `patience`.
+    pub fn update_within<T>(
+        &self,
+        patience: Duration,
+        change: impl FnOnce(&mut D) -> T,
+    ) -> Option<T> {
+        let deadline = Instant::now() + patience;
+        let next_in_line = lock_by(&self.turnstile, deadline)?;
+        let mut state = lock_by(&self.state, deadline)?;
+        drop(next_in_line);
+        Some(self.apply(&mut state, change))
+    }
+
+    /// Has the device's thread take a turn.
+    pub fn wake(&self) {
+        _ = self.notification.write(1);
+    }
+
+    fn apply<T>(&self, state: &mut State<D>, change: impl FnOnce(&mut D) -> T) -> T {
         let result = change(&mut state.device);
         if self.publish_config(&state.device) && state.registers.is_running() {
             self.interrupt.raise(VIRTIO_MMIO_INT_CONFIG);
         }
-        _ = self.notification.write(1);
+        self.wake();
         result
     }
 
@@ -260,5 +281,17 @@ impl<D: Device + ?Sized> State<D> {
             }
         }
         Ok((next, wants_interrupt))
+    }
+}
+
+/// The standard mutex has no timeout.
+fn lock_by<T: ?Sized>(mutex: &Mutex<T>, deadline: Instant) -> Option<MutexGuard<'_, T>> {
+    loop {
+        match mutex.try_lock() {
+            Ok(guard) => return Some(guard),
+            Err(TryLockError::Poisoned(poisoned)) => return Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) if Instant::now() >= deadline => return None,
+            Err(TryLockError::WouldBlock) => thread::park_timeout(Duration::from_millis(5)),
+        }
     }
 }

@@ -1,6 +1,5 @@
-//! The guest's console, on the standard streams. As with Firecracker, a client may leave it unread.
+//! The guest's console.
 
-use std::fs::File;
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
@@ -19,7 +18,7 @@ pub struct Counts {
 }
 
 /// Drops what its file cannot take at once.
-pub struct Lossy(pub File, pub Arc<Counts>);
+pub struct Lossy(pub Box<dyn Write + Send>, pub Arc<Counts>);
 
 impl Write for Lossy {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
@@ -34,21 +33,16 @@ impl Write for Lossy {
     }
 }
 
-/// Standard output, made non-blocking unless it is a terminal, which the user's shell shares.
-pub fn output() -> io::Result<File> {
-    let output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-    if !output.is_terminal() {
-        rustix::io::ioctl_fionbio(&output, true)?;
-    }
-    Ok(output)
-}
-
-/// Standard input, if it is a terminal or a pipe. Anything else is not worth a thread.
+/// Standard input, unless it is `/dev/null`, which is not worth a thread.
 ///
 /// A server is often put in a shell's background, where the user's next key would stop it.
 pub fn input() -> io::Result<Option<OwnedFd>> {
     let stdin = io::stdin();
-    let is_pipe = FileType::from_raw_mode(rustix::fs::fstat(&stdin)?.st_mode) == FileType::Fifo;
-    let is_ours = is_pipe || stdin.is_terminal() && !terminal::is_in_background(&stdin);
-    (is_ours.then(|| stdin.as_fd().try_clone_to_owned())).transpose()
+    let status = rustix::fs::fstat(&stdin)?;
+    let is_device = FileType::from_raw_mode(status.st_mode) == FileType::CharacterDevice;
+    let is_null = is_device && status.st_rdev == rustix::fs::makedev(1, 3);
+    if is_null || stdin.is_terminal() && terminal::is_in_background(&stdin) {
+        return Ok(None);
+    }
+    stdin.as_fd().try_clone_to_owned().map(Some)
 }

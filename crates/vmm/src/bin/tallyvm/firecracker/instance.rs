@@ -1,42 +1,88 @@
 //! The one VM of the process, before and after boot, and what a client may do to it when.
 
+use std::ffi::c_int;
+use std::fmt::{self, Display};
+use std::io::Write;
+use std::mem;
+use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use serde_json::{json, to_value};
 use tallyvm::sandbox::Role;
-use tallyvm::{Exit, Vm, VmBuilder};
-use tallyvm_api::log::{API, Level, MACHINE, PROCESS};
+use tallyvm::{Cache, Exit, Vm, VmBuilder};
+use tallyvm_api::log::{Level, MACHINE, PROCESS};
 use tallyvm_api::model::{Drive, IoEngine, LoadSnapshot};
 use tallyvm_api::{
-    At, Call, FIRECRACKER_VERSION, Fault, Lack, Query, Reply, Request, Setting, Settings,
+    Answer, At, Call, FIRECRACKER_VERSION, Fault, Lack, Query, Reply, Request, Setting, Settings,
     open_output,
 };
 
 use super::console::{self, Lossy};
 use super::flags::Flags;
+use super::jobs::Jobs;
 use super::reporter::Reporter;
-use super::{live, snapshots, translate};
+use super::stdout::Stdout;
+use super::{live, signals, snapshots, translate};
 use crate::terminal::RawMode;
+
+/// How long the drives have to sync at the end.
+const EXIT_PATIENCE: Duration = Duration::from_secs(10);
+
+/// Of the thread that serves the API. It starts a thread for each request that may be slow.
+const SERVER_ROLES: [Role; 5] = [
+    Role::Owner,
+    Role::Files,
+    Role::Server,
+    Role::Snapshots,
+    Role::Runner,
+];
+
+/// Why the process ends, if not for a failure.
+pub enum End {
+    Guest(Exit),
+    Signal(c_int),
+}
+
+impl Display for End {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Guest(exit) => exit.fmt(formatter),
+            Self::Signal(signal) => write!(formatter, "signal {signal}"),
+        }
+    }
+}
+
+/// A machine that has booted.
+struct Live {
+    vm: Arc<Vm>,
+    jobs: Jobs,
+}
 
 pub struct Instance<'a> {
     flags: &'a Flags,
     settings: Settings,
+    log_path: Option<PathBuf>,
+    metrics_path: Option<PathBuf>,
     serial_path: Option<PathBuf>,
     pub reporter: Reporter,
-    vm: Option<Vm>,
+    stdout: Stdout,
+    live: Option<Live>,
     _raw_mode: Option<RawMode>,
 }
 
 impl<'a> Instance<'a> {
-    pub fn new(flags: &'a Flags) -> Result<Self, Fault> {
+    pub fn new(flags: &'a Flags, stdout: Stdout) -> Result<Self, Fault> {
         let mut instance = Self {
             flags,
             settings: Settings::default(),
+            log_path: None,
+            metrics_path: None,
             serial_path: None,
-            reporter: Reporter::new(&flags.id)?,
-            vm: None,
+            reporter: Reporter::new(&flags.id, stdout.clone()),
+            stdout,
+            live: None,
             _raw_mode: None,
         };
         (flags.settings()).try_for_each(|setting| instance.set(setting))?;
@@ -44,30 +90,44 @@ impl<'a> Instance<'a> {
     }
 
     pub fn vm(&self) -> Option<&Vm> {
-        self.vm.as_ref()
+        self.live.as_ref().map(|live| &*live.vm)
     }
 
-    pub fn answer(&mut self, request: &Request) -> Reply {
+    /// The descriptors that become readable when the main loop has something to do.
+    pub fn events(&self) -> Vec<BorrowedFd<'_>> {
+        let mut events = Vec::from_iter(signals::event());
+        if let Some(live) = &self.live {
+            events.extend([live.vm.ended(), live.jobs.event()]);
+        }
+        events
+    }
+
+    pub fn answer(&mut self, request: &Request) -> Answer {
         let call = Call::parse(request);
         self.reporter.metrics.count_request(request, call.is_ok());
-        let reply = call.and_then(|call| self.carry_out(call));
-        let log = &self.reporter.log;
-        match &reply {
-            Ok(_) => log.write(Level::Info, API, format_args!("{request}: done")),
-            Err(fault) => log.write(Level::Error, API, format_args!("{request}: {fault}")),
+        if let (Ok(Call::Update(update)), Some(live)) = (&call, &mut self.live)
+            && live.jobs.is_needed_for(update)
+        {
+            return Answer::Later(live.jobs.submit(request, update.clone()));
         }
-        reply
+        let reply = call.and_then(|call| self.carry_out(call));
+        self.reporter.log_reply(request, &reply);
+        Answer::Now(reply)
     }
 
     fn carry_out(&mut self, call: Call) -> Reply {
-        match (call, &self.vm) {
+        match (call, &self.live) {
             (Call::Get(query), _) => self.get(query),
             (Call::Set(setting), None) => self.set(setting).map(|()| None),
             (Call::Start, None) => self.start().map(|()| None),
             (Call::Load(request), None) => self.load(&request).map(|()| None),
-            (Call::Update(update), Some(vm)) => {
-                live::update(vm, update, &mut self.settings, &mut self.reporter)
-            }
+            (Call::Update(update), Some(Live { vm, .. })) => live::complete(
+                vm,
+                update,
+                Instant::now(),
+                &mut self.settings,
+                &mut self.reporter,
+            ),
             (Call::Set(Setting::Drive(_) | Setting::Interface(_)), Some(_)) => {
                 Err(Lack::Hotplug.into())
             }
@@ -88,9 +148,9 @@ impl<'a> Instance<'a> {
             Query::Instance => json!({
                 "app_name": "tallyvm",
                 "id": self.flags.id,
-                "state": match &self.vm {
+                "state": match &self.live {
                     None => "Not started",
-                    Some(vm) if vm.is_paused() => "Paused",
+                    Some(live) if live.vm.is_paused() && !live.jobs.is_pausing() => "Paused",
                     Some(_) => "Running",
                 },
                 "vmm_version": FIRECRACKER_VERSION,
@@ -104,8 +164,14 @@ impl<'a> Instance<'a> {
     /// A setting that is refused changes nothing.
     pub fn set(&mut self, setting: Setting) -> Result<(), Fault> {
         match setting {
-            Setting::Logger(logger) => self.reporter.log.configure(&logger)?,
-            Setting::Metrics(output) => self.reporter.metrics.configure(&output, &self.flags.id)?,
+            Setting::Logger(logger) => {
+                self.reporter.log.configure(&logger)?;
+                self.log_path = logger.log_path.or(self.log_path.take());
+            }
+            Setting::Metrics(output) => {
+                self.reporter.metrics.configure(&output, &self.flags.id)?;
+                self.metrics_path = Some(output.metrics_path);
+            }
             Setting::Serial(serial) if serial.rate_limiter.is_some() => {
                 return Err(Lack::SerialRateLimit).at("rate_limiter");
             }
@@ -151,10 +217,12 @@ impl<'a> Instance<'a> {
     }
 
     fn launch(&mut self, builder: VmBuilder<'_>) -> Result<(), Fault> {
-        let (output, input) = match &self.serial_path {
-            Some(path) => (open_output(path).at("serial.serial_out_path")?, None),
-            None => (console::output()?, console::input()?),
-        };
+        let mut output: Box<dyn Write + Send> = Box::new(self.stdout.clone());
+        let mut input = None;
+        match &self.serial_path {
+            Some(path) => output = Box::new(open_output(path).at("serial.serial_out_path")?),
+            None => input = console::input()?,
+        }
         let output = Lossy(output, Arc::clone(&self.reporter.console));
         let mut builder = builder.console_output(output);
         if let Some(input) = &input {
@@ -165,13 +233,25 @@ impl<'a> Instance<'a> {
                 .sandbox(true)
                 .confine_caller(match self.flags.no_api {
                     true => &[Role::Owner],
-                    false => &[Role::Owner, Role::Files, Role::Server, Role::Snapshots],
+                    false => &SERVER_ROLES,
                 });
         }
+        let own_files = [
+            &self.flags.config_file,
+            &self.log_path,
+            &self.metrics_path,
+            &self.serial_path,
+        ];
+        let jobs = Jobs::new(own_files.into_iter().flatten().cloned().collect())?;
+        signals::prepare()?;
         let vm = builder.start().map_err(translate::blame)?;
         self.log_differences(&vm);
         self._raw_mode = input.and_then(RawMode::enter);
-        self.vm = Some(vm);
+        if vm.machine().drives.iter().any(needs_sync) {
+            signals::catch();
+        }
+        let vm = Arc::new(vm);
+        self.live = Some(Live { vm, jobs });
         Ok(())
     }
 
@@ -190,18 +270,40 @@ impl<'a> Instance<'a> {
 
     /// Does what is due, and returns how long until the next thing is.
     pub fn keep_time(&mut self) -> Option<Duration> {
-        self.reporter.keep_time(self.vm.as_ref()?, &self.settings)
+        let Live { vm, jobs } = self.live.as_mut()?;
+        let next_job = jobs.advance(vm, &mut self.settings, &mut self.reporter);
+        let next_flush = self.reporter.keep_time(vm, &self.settings);
+        next_job.into_iter().chain(next_flush).min()
     }
 
-    /// Writes the last of the metrics and of the log.
-    pub fn finish(mut self, result: &Result<Exit, Fault>) {
-        if let Some(vm) = &self.vm {
+    /// Syncs the drives, and writes the last of the metrics and of the log. Returns `result`, with
+    /// any failure of that.
+    pub fn finish(mut self, mut result: Result<End, Fault>) -> Result<End, Fault> {
+        if let Some(Live { vm, .. }) = &self.live {
+            let synced = vm.stop_and_sync(EXIT_PATIENCE);
             _ = self.reporter.flush(vm, &self.settings);
+            if synced.is_err() || signals::caught().is_some() {
+                // Dropping the machine would wait for a disk or a terminal that has stalled.
+                mem::forget(Arc::clone(vm));
+            }
+            result = match (result, synced) {
+                (result, Ok(())) => result,
+                (Ok(_), Err(error)) => Err(error.into()),
+                (Err(fault), Err(error)) => Err(Fault::new(format_args!("{fault}. Also, {error}"))),
+            };
         }
         let log = &self.reporter.log;
-        match result {
-            Ok(exit) => log.write(Level::Info, PROCESS, format_args!("Exiting: {exit}")),
+        match &result {
+            Ok(end) => log.write(Level::Info, PROCESS, format_args!("Exiting: {end}")),
             Err(fault) => log.write(Level::Error, PROCESS, format_args!("Exiting: {fault}")),
         }
+        if let (Some(live), Some(signal)) = (self.live, signals::caught()) {
+            live.jobs.interrupt(signal);
+        }
+        result
     }
+}
+
+fn needs_sync(drive: &tallyvm::Drive) -> bool {
+    drive.cache == Cache::Writeback && !drive.read_only
 }

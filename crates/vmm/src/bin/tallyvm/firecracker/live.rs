@@ -1,6 +1,7 @@
 //! The requests that need a machine that has booted.
 
-use std::time::Duration;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use serde_json::Value;
 use tallyvm::Vm;
@@ -11,12 +12,56 @@ use super::reporter::Reporter;
 use super::snapshots;
 use super::translate::rate_limit;
 
-/// Carries out `update`, and keeps `settings` true to the machine.
-pub fn update(vm: &Vm, update: Update, settings: &mut Settings, reporter: &mut Reporter) -> Reply {
+/// Whether `update` may have to wait for the host's disk.
+pub fn is_slow(update: &Update) -> bool {
     match update {
-        Update::Pause => reporter.time(["pause_vm", "vmm_pause_vm"], || vm.pause())?,
-        Update::Resume => reporter.time(["resume_vm", "vmm_resume_vm"], || vm.resume())?,
-        Update::CreateSnapshot(request) => snapshots::create(vm, &request, reporter)?,
+        Update::Pause | Update::CreateSnapshot(_) => true,
+        Update::Drive(change) => change.path_on_host.is_some(),
+        _ => false,
+    }
+}
+
+/// The part of `update` that may have to, if it has one. Any thread can do it.
+pub fn do_slow_part(vm: &Vm, update: &Update, own_files: &[PathBuf]) -> Result<(), Fault> {
+    match update {
+        Update::Pause => Ok(vm.pause()?),
+        Update::CreateSnapshot(request) => snapshots::create(vm, request, own_files),
+        Update::Drive(PartialDrive {
+            drive_id,
+            path_on_host: Some(path),
+            ..
+        }) => {
+            if !vm
+                .machine()
+                .drives
+                .iter()
+                .any(|drive| drive.id == *drive_id)
+            {
+                return Err(no_drive(drive_id));
+            }
+            vm.update_drive_path(drive_id, path).at("path_on_host")
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Does the rest of an `update` that began at `start`, and keeps `settings` true to the machine.
+pub fn complete(
+    vm: &Vm,
+    update: Update,
+    start: Instant,
+    settings: &mut Settings,
+    reporter: &mut Reporter,
+) -> Reply {
+    match update {
+        Update::Pause => reporter.note_duration(["pause_vm", "vmm_pause_vm"], start),
+        Update::Resume => {
+            vm.resume()?;
+            reporter.note_duration(["resume_vm", "vmm_resume_vm"], start);
+        }
+        Update::CreateSnapshot(request) => {
+            reporter.note_duration(snapshots::latency_names(&request), start);
+        }
         Update::SendCtrlAltDel => vm.send_ctrl_alt_del()?,
         Update::FlushMetrics => reporter.flush(vm, settings)?,
         Update::Drive(change) => update_drive(vm, change, settings)?,
@@ -45,6 +90,10 @@ pub fn no_balloon() -> Fault {
     Fault::new("this VM has no balloon; PUT one before boot")
 }
 
+fn no_drive(id: &str) -> Fault {
+    Fault::new(format_args!("this VM has no drive {id:?}"))
+}
+
 fn balloon_statistics(vm: &Vm) -> Reply {
     let statistics = vm.balloon_statistics()?;
     let mut reply = Value::from_iter(statistics.guest);
@@ -59,9 +108,8 @@ fn update_drive(vm: &Vm, change: PartialDrive, settings: &mut Settings) -> Resul
     let id = &change.drive_id;
     let drive = (settings.drives.iter_mut())
         .find(|drive| drive.drive_id == *id)
-        .ok_or_else(|| Fault::new(format_args!("this VM has no drive {id:?}")))?;
+        .ok_or_else(|| no_drive(id))?;
     if let Some(path) = change.path_on_host {
-        vm.update_drive_path(id, &path).at("path_on_host")?;
         drive.path_on_host = Some(path);
     }
     if change.rate_limiter.is_some() {

@@ -3,25 +3,31 @@
 mod console;
 mod flags;
 mod instance;
+mod jobs;
 mod live;
 mod reporter;
+mod signals;
 mod snapshots;
+mod stdout;
 mod totals;
 mod translate;
 
 use std::env;
 use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
+use std::os::fd::BorrowedFd;
 use std::path::Path;
 use std::time::Duration;
 
-use tallyvm::{Exit, Snapshot, Vm};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use tallyvm::{Exit, Snapshot};
 use tallyvm_api::log::{Level, PROCESS, one_line};
 use tallyvm_api::{At, ConfigFile, FIRECRACKER_VERSION, Fault, Server};
 
+use crate::streams::Blocking;
 use crate::{notify, terminal};
 use flags::Flags;
-use instance::Instance;
+use instance::{End, Instance};
 
 // Firecracker's exit codes.
 const FAILED: u8 = 1;
@@ -58,14 +64,14 @@ pub fn main() -> u8 {
     if flags.version {
         // Clients read the first line.
         let text = format!("Firecracker v{FIRECRACKER_VERSION}\ninterface, by tallyvm {VERSION}");
-        return writeln!(io::stdout(), "{text}").map_or(FAILED, |()| 0);
+        return writeln!(Blocking::new(io::stdout()), "{text}").map_or(FAILED, |()| 0);
     }
     if flags.snapshot_version || flags.describe_snapshot.is_some() {
         let version =
             (flags.describe_snapshot.as_ref()).map_or(Ok(Snapshot::VERSION), Snapshot::version_of);
         let printed = version
             .map_err(notify)
-            .map(|it| writeln!(io::stdout(), "v{it}.0.0"));
+            .map(|it| writeln!(Blocking::new(io::stdout()), "v{it}.0.0"));
         return if matches!(printed, Ok(Ok(()))) {
             0
         } else {
@@ -77,15 +83,26 @@ pub fn main() -> u8 {
         return BAD_FLAGS;
     }
     set_up_signals();
-    let result = Instance::new(&flags).and_then(|mut instance| {
-        let result = run(&flags, &mut instance);
-        instance.finish(&result);
-        result
-    });
-    result.map_err(notify).map_or(FAILED, |_| 0)
+    let code = serve(&flags).map_err(notify).map_or(FAILED, |_| 0);
+    match signals::caught() {
+        Some(signal) => signals::die(signal),
+        None => code,
+    }
 }
 
-fn run(flags: &Flags, instance: &mut Instance<'_>) -> Result<Exit, Fault> {
+fn serve(flags: &Flags) -> Result<End, Fault> {
+    let (stdout, relay) = stdout::open(!flags.no_seccomp)?;
+    let result = Instance::new(flags, stdout).and_then(|mut instance| {
+        let result = run(flags, &mut instance);
+        instance.finish(result)
+    });
+    if let Some(relay) = relay {
+        relay.drain();
+    }
+    result
+}
+
+fn run(flags: &Flags, instance: &mut Instance<'_>) -> Result<End, Fault> {
     let file = (flags.config_file.as_deref())
         .map(|path| load(path, instance).map(|file| (path, file)))
         .transpose()?;
@@ -97,28 +114,35 @@ fn run(flags: &Flags, instance: &mut Instance<'_>) -> Result<Exit, Fault> {
         (instance.start()).map_err(|fault| in_file(path, file.locate(fault)))?;
     }
 
-    let outcome = loop {
-        let mut timeout = instance.keep_time();
-        if let Some(server) = &mut server {
-            server.wait(instance.vm().map(Vm::ended), timeout)?;
-            server.serve(|request| instance.answer(request));
-            timeout = Some(Duration::ZERO);
-        }
-        match (instance.vm(), timeout) {
-            (None, _) => {}
-            (Some(vm), None) => break vm.wait()?,
-            (Some(vm), Some(timeout)) => {
-                if let Some(exit) = vm.wait_timeout(timeout)? {
-                    break exit;
-                }
+    loop {
+        let timeout = instance.keep_time();
+        match &mut server {
+            Some(server) => {
+                server.wait(instance.events(), timeout)?;
+                server.serve(|request| instance.answer(request));
             }
+            None => wait(&instance.events(), timeout)?,
         }
-    };
-    match outcome {
-        // With `panic=1` Linux reboots, so Firecracker counts a panic as a success too.
-        Exit::PowerOff | Exit::Reboot | Exit::Panic => Ok(outcome),
-        _ => Err(Fault::new(outcome)),
+        if let Some(signal) = signals::caught() {
+            return Ok(End::Signal(signal));
+        }
+        let Some(vm) = instance.vm() else { continue };
+        match vm.wait_timeout(Duration::ZERO)? {
+            None => {}
+            // With `panic=1` Linux reboots, so Firecracker counts a panic as a success too.
+            Some(exit @ (Exit::PowerOff | Exit::Reboot | Exit::Panic)) => {
+                return Ok(End::Guest(exit));
+            }
+            Some(exit) => return Err(Fault::new(exit)),
+        }
     }
+}
+
+fn wait(events: &[BorrowedFd<'_>], timeout: Option<Duration>) -> io::Result<()> {
+    let mut fds = Vec::from_iter(events.iter().map(|fd| PollFd::new(fd, PollFlags::IN)));
+    let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+    rustix::io::retry_on_intr(|| rustix::event::poll(&mut fds, timeout.as_ref()))?;
+    Ok(())
 }
 
 fn load(path: &Path, instance: &mut Instance<'_>) -> Result<ConfigFile, Fault> {

@@ -1,15 +1,17 @@
 //! What goes into the log and the metrics, and when.
 
+use std::fmt::Display;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
 use tallyvm::Vm;
-use tallyvm_api::log::{BOOT_TIMER, Level, Log};
-use tallyvm_api::{Fault, Metrics, Settings};
+use tallyvm_api::log::{API, BOOT_TIMER, Level, Log};
+use tallyvm_api::{Fault, Metrics, Reply, Settings};
 
 use super::flags::Flags;
+use super::stdout::Stdout;
 use super::{console, totals};
 
 const FLUSH_PERIOD: Duration = Duration::from_secs(60);
@@ -22,13 +24,13 @@ pub struct Reporter {
 }
 
 impl Reporter {
-    pub fn new(instance_id: &str) -> Result<Self, Fault> {
-        Ok(Self {
-            log: Arc::new(Log::new(instance_id, console::output()?)),
+    pub fn new(instance_id: &str, stdout: Stdout) -> Self {
+        Self {
+            log: Arc::new(Log::new(instance_id, stdout)),
             metrics: Metrics::default(),
             console: Arc::default(),
             next_flush: None,
-        })
+        }
     }
 
     /// Records how long it took to get here from the start of the jailer.
@@ -44,16 +46,15 @@ impl Reporter {
         }
     }
 
-    /// Runs `work` and, if it succeeds, records its duration under `names`.
-    pub fn time(
-        &mut self,
-        names: [&'static str; 2],
-        work: impl FnOnce() -> tallyvm::Result<()>,
-    ) -> tallyvm::Result<()> {
-        let start = Instant::now();
-        work()?;
-        self.note_duration(names, start);
-        Ok(())
+    pub fn log_reply(&self, request: impl Display, reply: &Reply) {
+        match reply {
+            Ok(_) => self
+                .log
+                .write(Level::Info, API, format_args!("{request}: done")),
+            Err(fault) => self
+                .log
+                .write(Level::Error, API, format_args!("{request}: {fault}")),
+        }
     }
 
     pub fn note_duration(&mut self, names: [&'static str; 2], start: Instant) {

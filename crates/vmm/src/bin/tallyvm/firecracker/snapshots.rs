@@ -1,5 +1,8 @@
 //! Firecracker's routes for snapshots.
 
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
 use tallyvm::pmu::{Filter, Mode, Policy, Request};
 use tallyvm::{Cache, Machine, RateLimit, Snapshot, Vm};
 use tallyvm_api::model::{
@@ -8,25 +11,43 @@ use tallyvm_api::model::{
 };
 use tallyvm_api::{At, Fault, Lack, Setting, Settings};
 
-use super::reporter::Reporter;
-
-pub fn create(vm: &Vm, request: &CreateSnapshot, reporter: &mut Reporter) -> Result<(), Fault> {
+pub fn create(vm: &Vm, request: &CreateSnapshot, own_files: &[PathBuf]) -> Result<(), Fault> {
     if !vm.is_paused() {
         return Err(Fault::new(
             "the microVM is running; pause it with PATCH /vm first",
         ));
     }
     let (state, memory) = (&request.snapshot_path, &request.mem_file_path);
-    Ok(match request.snapshot_type {
-        SnapshotType::Full => {
-            let names = ["full_create_snapshot", "vmm_full_create_snapshot"];
-            reporter.time(names, || vm.snapshot(state, memory))
-        }
-        SnapshotType::Diff => {
-            let names = ["diff_create_snapshot", "vmm_diff_create_snapshot"];
-            reporter.time(names, || vm.snapshot_diff(state, memory))
-        }
-    }?)
+    check_not_among(state, own_files).at("snapshot_path")?;
+    check_not_among(memory, own_files).at("mem_file_path")?;
+    match request.snapshot_type {
+        SnapshotType::Full => vm.snapshot(state, memory)?,
+        SnapshotType::Diff => vm.snapshot_diff(state, memory)?,
+    }
+    Ok(())
+}
+
+/// The library knows only of the machine's own files.
+fn check_not_among(target: &Path, own_files: &[PathBuf]) -> Result<(), Fault> {
+    let identity = |path: &Path| path.metadata().ok().map(|it| (it.dev(), it.ino()));
+    let Some(target) = identity(target) else {
+        return Ok(());
+    };
+    match own_files.iter().find(|path| identity(path) == Some(target)) {
+        Some(path) => Err(Fault::new(format_args!(
+            "it would overwrite {}, which this process uses; choose another path",
+            path.display()
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// The names of its duration in the metrics.
+pub fn latency_names(request: &CreateSnapshot) -> [&'static str; 2] {
+    match request.snapshot_type {
+        SnapshotType::Full => ["full_create_snapshot", "vmm_full_create_snapshot"],
+        SnapshotType::Diff => ["diff_create_snapshot", "vmm_diff_create_snapshot"],
+    }
 }
 
 pub fn open(request: &LoadSnapshot) -> Result<Snapshot, Fault> {

@@ -9,6 +9,8 @@ use tallyvm::{Cache, Config, ConfigBuilder, DEFAULT_BOOT_ARGS, Error, RateLimit,
 use tallyvm_api::model::{self, CacheType, HugePages, MsrGroup, NmiPolicy, PmuMode};
 use tallyvm_api::{At, Fault, Lack, Setting, Settings};
 
+use crate::remedy;
+
 /// Refuses what is wrong with `setting` itself, on this host and `machine`, and names its key.
 pub fn check(setting: &Setting, machine: &model::Machine) -> Result<(), Fault> {
     match setting {
@@ -70,7 +72,7 @@ pub fn builder(settings: &Settings) -> Result<ConfigBuilder, Fault> {
     if let Some(settings) = &settings.balloon {
         builder = builder.balloon(balloon(settings)?);
     }
-    builder.check()?;
+    builder.check().map_err(refusal)?;
     Ok(builder)
 }
 
@@ -91,7 +93,11 @@ pub fn blame(error: Error) -> Fault {
         Error::Pmu(_) => "pmu",
         _ => "",
     };
-    Fault::from(error).at(key)
+    refusal(error).at(key)
+}
+
+fn refusal(error: Error) -> Fault {
+    Fault::new(remedy::with_keys(&error))
 }
 
 /// What is in the file is judged at boot, as by Firecracker.

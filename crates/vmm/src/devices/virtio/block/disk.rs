@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{self, ErrorKind, Seek, SeekFrom};
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::io::Errno;
 
@@ -14,7 +14,10 @@ pub const SECTOR: u64 = 512;
 
 pub struct Disk {
     file: File,
+    pub path: PathBuf,
     pub sectors: u64,
+    /// It has been written since the last flush that succeeded.
+    is_dirty: bool,
     /// How the first flush that failed did, if one has.
     flushed: Result<(), Errno>,
 }
@@ -34,7 +37,9 @@ impl Disk {
             let sectors = file.seek(SeekFrom::End(0))? / SECTOR;
             Ok(Self {
                 file,
+                path: path.into(),
                 sectors,
+                is_dirty: false,
                 flushed: Ok(()),
             })
         };
@@ -67,15 +72,27 @@ impl Disk {
         })
     }
 
-    pub fn write(&self, data: Span<'_>, offset: i64) -> Result<(), Errno> {
+    pub fn write(&mut self, data: Span<'_>, offset: i64) -> Result<(), Errno> {
+        self.is_dirty = true;
         transfer_all(data, offset, |data, at| data.write_to(&self.file, Some(at)))
     }
 
     /// Linux reports a lost write only once, so after a failure no success could be believed.
     pub fn flush(&mut self) -> Result<(), Errno> {
         self.flushed?;
-        self.flushed = rustix::io::retry_on_intr(|| rustix::fs::fdatasync(&self.file));
+        self.flushed = self.sync();
         self.flushed
+    }
+
+    /// Saves what can be saved, even after a flush has failed.
+    pub fn sync_unflushed(&mut self) -> Result<(), Errno> {
+        if self.is_dirty { self.sync() } else { Ok(()) }
+    }
+
+    fn sync(&mut self) -> Result<(), Errno> {
+        rustix::io::retry_on_intr(|| rustix::fs::fdatasync(&self.file))?;
+        self.is_dirty = false;
+        Ok(())
     }
 }
 

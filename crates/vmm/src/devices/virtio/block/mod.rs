@@ -4,8 +4,11 @@
 mod disk;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod exercise;
+mod shared;
 
-use std::time::Instant;
+use std::mem;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use virtio_bindings::virtio_blk::*;
@@ -14,12 +17,12 @@ use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use virtio_queue::{Queue, QueueOwnedT, QueueT};
 
 pub use disk::Disk;
+pub use shared::{Shared, stalled};
 
 use super::chain::{Chain, Span};
-use super::limiter::Limiter;
-use super::{Device, DriverFault, Next, QUEUE_SIZE, has_feature, padded};
+use super::{Device, DriverFault, Next, QUEUE_SIZE, Transport, has_feature, padded};
 use crate::x86::memory::GuestMemoryMmap;
-use crate::{Cache, Drive, RateLimit};
+use crate::{Cache, Drive};
 
 /// A request's header and status take a descriptor each.
 const MAX_SEGMENTS: u32 = QUEUE_SIZE as u32 - 2;
@@ -45,7 +48,8 @@ pub struct DriveStatistics {
     pub flushes: u64,
     /// Requests that failed by the guest's fault, such as those past the disk's end.
     pub invalid_requests: u64,
-    /// Requests that failed on the host, as when its disk is full.
+    /// Requests that failed on the host, as when its disk is full, and syncs of a file that the
+    /// drive has let go of.
     pub host_errors: u64,
     /// The `errno` of the last of those.
     pub last_host_error: Option<i32>,
@@ -68,8 +72,7 @@ struct Server {
     offers_flush: bool,
     /// A driver that has declined to flush counts on each write being stable.
     writes_through: bool,
-    limiter: Limiter,
-    statistics: DriveStatistics,
+    shared: Arc<Shared>,
 }
 
 /// Why a request was not carried out.
@@ -96,18 +99,13 @@ impl Block {
                 is_read_only: drive.read_only,
                 offers_flush: drive.cache == Cache::Writeback,
                 writes_through: false,
-                limiter: Limiter::new(drive.limit),
-                statistics: DriveStatistics::default(),
+                shared: Arc::new(Shared::new(drive)),
             },
         }
     }
 
-    pub fn is_read_only(&self) -> bool {
-        self.server.is_read_only
-    }
-
-    pub fn statistics(&self) -> DriveStatistics {
-        self.server.statistics
+    pub fn shared(&self) -> Arc<Shared> {
+        Arc::clone(&self.server.shared)
     }
 
     /// Has the host's disk catch up with what the guest has written.
@@ -117,15 +115,18 @@ impl Block {
             false => self.server.disk.flush(),
         }
     }
+}
 
-    pub fn replace_disk(&mut self, disk: Disk) {
-        self.server.disk = disk;
-        self.server.statistics.updates += 1;
-    }
-
-    pub fn update_limit(&mut self, limit: RateLimit) {
-        self.server.limiter.update(limit);
-    }
+/// Swaps a drive's file between two requests, and then syncs the old one while the guest goes on.
+/// Returns false, with nothing changed, if a request outlasts `patience`.
+pub fn replace_disk(transport: &Transport<Block>, disk: Disk, patience: Duration) -> bool {
+    let swap = |block: &mut Block| (mem::replace(&mut block.server.disk, disk), block.shared());
+    let Some((mut old, shared)) = transport.update_within(patience, swap) else {
+        return false;
+    };
+    shared.statistics().updates += 1;
+    shared.retire(&mut old);
+    true
 }
 
 impl Server {
@@ -144,8 +145,9 @@ impl Server {
             VIRTIO_BLK_T_IN if taken == 0 => {
                 let offset = self.admit_transfer(sector, given as u64)?;
                 self.disk.read(to_guest, offset)?;
-                self.statistics.reads += 1;
-                self.statistics.read_bytes += given as u64;
+                let mut statistics = self.shared.statistics();
+                statistics.reads += 1;
+                statistics.read_bytes += given as u64;
                 Ok(given)
             }
             VIRTIO_BLK_T_OUT if given == 0 && !self.is_read_only => {
@@ -154,15 +156,16 @@ impl Server {
                 if self.writes_through {
                     self.disk.flush()?;
                 }
-                self.statistics.writes += 1;
-                self.statistics.written_bytes += taken as u64;
+                let mut statistics = self.shared.statistics();
+                statistics.writes += 1;
+                statistics.written_bytes += taken as u64;
                 Ok(0)
             }
             VIRTIO_BLK_T_IN | VIRTIO_BLK_T_OUT => Err(Refusal::Invalid),
             VIRTIO_BLK_T_FLUSH => {
-                self.limiter.admit(0).map_err(Refusal::Throttled)?;
+                self.shared.admit(0).map_err(Refusal::Throttled)?;
                 self.disk.flush()?;
-                self.statistics.flushes += 1;
+                self.shared.statistics().flushes += 1;
                 Ok(0)
             }
             VIRTIO_BLK_T_GET_ID => {
@@ -177,13 +180,13 @@ impl Server {
     fn admit_transfer(&mut self, sector: u64, length: u64) -> Result<i64, Refusal> {
         let offset = (self.disk.locate(sector, length)).filter(|_| length <= MAX_REQUEST_SIZE);
         let offset = offset.ok_or(Refusal::Invalid)?;
-        self.limiter.admit(length).map_err(Refusal::Throttled)?;
+        self.shared.admit(length).map_err(Refusal::Throttled)?;
         Ok(offset)
     }
 
     /// Grows with the time spent on the host's disk, where a sync or a failure is a whole turn.
     fn effort(&self) -> u64 {
-        let done = &self.statistics;
+        let done = self.shared.statistics();
         let syncs = done.flushes + if self.writes_through { done.writes } else { 0 };
         let slow = (syncs + done.host_errors).wrapping_mul(BYTES_PER_TURN);
         (done.read_bytes + done.written_bytes).wrapping_add(slow)
@@ -240,20 +243,19 @@ impl Device for Block {
             let (status, given) = match server.serve(request.readable, request.writable) {
                 Ok(given) => (VIRTIO_BLK_S_OK, given),
                 Err(Refusal::Unsupported) => {
-                    server.statistics.invalid_requests += 1;
+                    server.shared.statistics().invalid_requests += 1;
                     (VIRTIO_BLK_S_UNSUPP, 0)
                 }
                 Err(Refusal::Invalid) => {
-                    server.statistics.invalid_requests += 1;
+                    server.shared.statistics().invalid_requests += 1;
                     (VIRTIO_BLK_S_IOERR, 0)
                 }
                 Err(Refusal::Host(error)) => {
-                    server.statistics.host_errors += 1;
-                    server.statistics.last_host_error = Some(error.raw_os_error());
+                    server.shared.count_host_error(error);
                     (VIRTIO_BLK_S_IOERR, 0)
                 }
                 Err(Refusal::Throttled(until)) => {
-                    server.statistics.throttled += 1;
+                    server.shared.statistics().throttled += 1;
                     queue.go_to_previous_position();
                     return Ok(Next::At(until));
                 }
@@ -269,6 +271,10 @@ impl Device for Block {
     }
 
     fn reset(&mut self) {}
+
+    fn close(&mut self) {
+        self.server.shared.close(&mut self.server.disk);
+    }
 }
 
 #[cfg(test)]

@@ -1,45 +1,11 @@
-//! These stop the device inside its real system calls, by a seccomp filter that reports to them.
-
-use std::os::fd::{FromRawFd, OwnedFd};
-use std::sync::mpsc;
-use std::{io, mem, thread};
+//! These stop the device inside its real system calls.
 
 use libc::{SYS_fdatasync, SYS_pwritev, c_long};
-use rustix::event::{PollFd, PollFlags, poll};
-use vmm_sys_util::ioctl::ioctl_with_mut_ref;
 
 use super::*;
-
-/// Makes the calling thread's writes and syncs wait for whoever holds the result.
-fn intercept() -> OwnedFd {
-    let statement = |code: u32, jt, k| libc::sock_filter {
-        code: code as u16,
-        jt,
-        jf: 0,
-        k,
-    };
-    let mut filter = [
-        statement(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        statement(libc::BPF_JMP | libc::BPF_JEQ, 2, SYS_pwritev as u32),
-        statement(libc::BPF_JMP | libc::BPF_JEQ, 1, SYS_fdatasync as u32),
-        statement(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
-        statement(libc::BPF_RET, 0, libc::SECCOMP_RET_USER_NOTIF),
-    ];
-    let program = libc::sock_fprog {
-        len: filter.len() as u16,
-        filter: filter.as_mut_ptr(),
-    };
-    rustix::thread::set_no_new_privs(true).unwrap();
-    let (mode, flags) = (
-        libc::SECCOMP_SET_MODE_FILTER,
-        libc::SECCOMP_FILTER_FLAG_NEW_LISTENER,
-    );
-    // SAFETY: `program` describes `filter`, and the call copies both.
-    let listener = unsafe { libc::syscall(libc::SYS_seccomp, mode, flags, &program) };
-    assert!(listener >= 0, "{}", io::Error::last_os_error());
-    // SAFETY: the descriptor is new.
-    unsafe { OwnedFd::from_raw_fd(listener as i32) }
-}
+use crate::devices::intercept::{Answer, intercept};
+use crate::lifecycle::Lifecycle;
+use crate::{Exit, Result};
 
 /// Serves one request, failing the call `fails.0` with the error `fails.1`. Checks at each call
 /// that the guest has heard nothing, and can still use its interrupt registers.
@@ -49,33 +15,15 @@ fn observe(rig: &mut Rig, sent: &[u8], fails: (c_long, i32)) -> (Vec<c_long>, u3
     let driver = &rig.driver;
     let seen = || (driver.used_index(0), driver.bytes(status, 1));
     let (before, mut calls) = (seen(), Vec::new());
-    thread::scope(|scope| {
-        let (report, listener) = mpsc::channel();
-        scope.spawn(move || {
-            report.send(intercept()).unwrap();
-            driver.settle();
-        });
-        let listener = listener.recv().unwrap();
-        // It hangs up when the thread has ended.
-        let mut ready = [PollFd::new(&listener, PollFlags::IN)];
-        while poll(&mut ready, None).is_ok() && ready[0].revents() == PollFlags::IN {
-            // SAFETY: it has only integers.
-            let mut call: libc::seccomp_notif = unsafe { mem::zeroed() };
-            // SAFETY: the request fills a `struct seccomp_notif`.
-            unsafe { ioctl_with_mut_ref(&listener, libc::SECCOMP_IOCTL_NOTIF_RECV, &mut call) };
-            calls.push(call.data.nr.into());
-            assert_eq!((seen(), driver.interrupts()), (before.clone(), 0));
-            assert_eq!(driver.get(VIRTIO_MMIO_CONFIG), SECTORS as u32);
-
-            let must_fail = calls.last() == Some(&fails.0);
-            let mut reply = libc::seccomp_notif_resp {
-                id: call.id,
-                val: 0,
-                error: if must_fail { -fails.1 } else { 0 },
-                flags: u32::from(!must_fail) * libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32,
-            };
-            // SAFETY: the request reads a `struct seccomp_notif_resp`.
-            unsafe { ioctl_with_mut_ref(&listener, libc::SECCOMP_IOCTL_NOTIF_SEND, &mut reply) };
+    let serve = || _ = driver.settle();
+    intercept(&[SYS_pwritev, SYS_fdatasync], serve, |call| {
+        calls.push(call.nr.into());
+        assert_eq!((seen(), driver.interrupts()), (before.clone(), 0));
+        assert_eq!(driver.get(VIRTIO_MMIO_CONFIG), SECTORS as u32);
+        if calls.last() == Some(&fails.0) {
+            Answer::Fail(fails.1)
+        } else {
+            Answer::Continue
         }
     });
     assert_eq!(rig.driver.used(0).len(), 1);
@@ -130,6 +78,95 @@ fn once_a_flush_has_failed_none_succeeds_until_the_file_is_opened_again() {
     assert_eq!((status, rig.plainly(&flush, 0).0), (IO_ERROR, IO_ERROR));
     let (_file, drive) = image(SECTORS);
     let disk = Disk::open(&drive.path, false).unwrap();
-    (rig.driver.transport).update(|block| block.replace_disk(disk));
+    assert!(replace_disk(&rig.driver.transport, disk, Duration::ZERO));
     assert_eq!(rig.plainly(&flush, 0).0, OK);
+}
+
+/// Ends the device's thread. Returns how many syncs that took, and what its owner learns.
+fn end(rig: &Rig, answer: fn() -> Answer) -> (usize, Result<()>) {
+    let lifecycle = Lifecycle::new().unwrap();
+    lifecycle.end(Ok(Exit::Stopped));
+    let transport = &rig.driver.transport;
+    let shared = transport.inspect(Block::shared);
+    transport.wake();
+    let mut syncs = 0;
+    let serve = || transport.serve(&lifecycle).unwrap();
+    intercept(&[SYS_fdatasync], serve, |_| {
+        syncs += 1;
+        assert!(shared.wait_until_closed(Duration::ZERO).is_none());
+        answer()
+    });
+    (syncs, shared.wait_until_closed(Duration::ZERO).unwrap())
+}
+
+#[test]
+fn unflushed_writes_to_a_writeback_drive_are_synced_when_the_machine_ends() {
+    let flush = header(VIRTIO_BLK_T_FLUSH, 0);
+    for (cache, requests, expected) in [
+        (Cache::Writeback, vec![write(0, 9)], 1),
+        (Cache::Writeback, vec![flush.clone(), write(0, 9)], 1),
+        (Cache::Writeback, vec![write(0, 9), flush], 0),
+        (Cache::Unsafe, vec![write(0, 9)], 0),
+    ] {
+        let mut rig = Rig::new(FLUSH * u64::from(cache == Cache::Writeback), |drive| {
+            drive.cache = cache;
+        });
+        for request in &requests {
+            assert_eq!(rig.plainly(request, 0).0, OK);
+        }
+        let (syncs, outcome) = end(&rig, || Answer::Continue);
+        assert_eq!(syncs, expected, "{cache:?}, {} requests", requests.len());
+        outcome.unwrap();
+    }
+}
+
+#[test]
+fn a_last_sync_is_tried_even_after_a_failed_flush_and_its_failure_is_told() {
+    let mut rig = Rig::new(FLUSH, |_| ());
+    rig.plainly(&write(0, 9), 0);
+    let flush = header(VIRTIO_BLK_T_FLUSH, 0);
+    observe(&mut rig, &flush, (SYS_fdatasync, libc::EIO));
+    let (syncs, outcome) = end(&rig, || Answer::Fail(libc::ENOSPC));
+    assert_eq!(syncs, 1);
+    let message = outcome.unwrap_err().to_string();
+    assert!(message.starts_with("cannot sync the disk /"), "{message}");
+    assert!(message.contains("No space left"), "{message}");
+}
+
+#[test]
+fn a_file_that_is_replaced_is_synced_while_the_drive_goes_on() {
+    let mut rig = Rig::new(FLUSH, |_| ());
+    rig.plainly(&write(0, 9), 0);
+    let (_file, drive) = image(100);
+    let disk = Disk::open(&drive.path, false).unwrap();
+    let transport = &rig.driver.transport;
+    let mut sizes = Vec::new();
+    let replace = || assert!(replace_disk(transport, disk, Duration::ZERO));
+    intercept(&[SYS_fdatasync], replace, |_| {
+        sizes.push(transport.update_within(Duration::ZERO, |block| block.server.disk.sectors));
+        Answer::Fail(libc::EIO)
+    });
+    assert_eq!(sizes, [Some(100)]);
+    end(&rig, || Answer::Continue).1.unwrap_err();
+}
+
+#[test]
+fn a_stalled_disk_holds_up_neither_statistics_nor_limits_and_refuses_a_new_file() {
+    let mut rig = Rig::new(FLUSH, |_| ());
+    rig.plainly(&write(0, 9), 0);
+    rig.offer(&write(1, 9), 0, &mut Script(&[]));
+    let driver = &rig.driver;
+    let shared = driver.transport.inspect(Block::shared);
+    let (_file, other) = image(100);
+    let serve = || _ = driver.settle();
+    intercept(&[SYS_pwritev], serve, |_| {
+        assert_eq!(shared.statistics().writes, 1);
+        shared.update_limit(RateLimit::default());
+        let disk = Disk::open(&other.path, false).unwrap();
+        let patience = Duration::from_millis(5);
+        assert!(!replace_disk(&driver.transport, disk, patience));
+        Answer::Continue
+    });
+    assert_eq!(driver.get(VIRTIO_MMIO_CONFIG), SECTORS as u32);
+    assert_eq!(rig.statistics().writes, 2);
 }
