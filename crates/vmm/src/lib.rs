@@ -29,8 +29,8 @@
 //! # In your process
 //!
 //! The library has no global state, never exits the process, and does not touch the terminal.
-//! It installs no signal handler. To interrupt a vCPU it sends `SIGRTMIN` to that vCPU's thread,
-//! which keeps the signal blocked, so that a handler of yours never sees it.
+//! It installs no signal handler. To interrupt a vCPU it sends `SIGSTKFLT` to that vCPU's thread.
+//! A machine's threads keep signals blocked, so a handler of yours never runs on one of them.
 
 #![warn(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
 
@@ -40,18 +40,20 @@ mod control;
 mod devices;
 mod elf;
 mod error;
+mod extents;
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
 pub mod fuzzing;
 mod host;
 mod input;
 mod lifecycle;
+mod output;
 mod placement;
 mod profile;
 mod program;
 mod random;
-mod replacement;
 pub mod sandbox;
+mod signals;
 mod snapshot;
 mod vcpu;
 mod vm;
@@ -69,6 +71,7 @@ pub use devices::virtio::{
 pub use error::{Error, Result};
 pub use host::{guest_counters, nmi_verdict, probe};
 pub use lifecycle::Exit;
+pub use output::OutputFile;
 pub use profile::Profile;
 #[cfg(feature = "flame-graph")]
 pub use profile::Stacks;

@@ -1,19 +1,24 @@
-//! How a machine pauses and ends, and how its threads learn of it.
+//! The one state machine by which a machine runs, pauses, is saved and ends.
 
+mod threads;
+
+use std::ffi::c_int;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::panic::{self, AssertUnwindSafe};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
-use std::thread::{self, JoinHandle};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
-use std::{fmt, io, mem};
+use std::{fmt, io};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::process::Pid;
-use vmm_sys_util::signal::SIGRTMIN;
+
+pub use threads::{Threads, spawn_thread};
 
 use crate::error::{Context, Error, Result};
-use crate::sandbox::{self, Role};
+
+/// Interrupts a vCPU. Linux has no use of its own for this signal, and, unlike a real-time one, it
+/// is sent even when the user has reached `RLIMIT_SIGPENDING`.
+pub const KICK: c_int = libc::SIGSTKFLT;
 
 /// Why a machine ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,10 +52,25 @@ impl fmt::Display for Exit {
 pub struct Lifecycle {
     outcome: OnceLock<Result<Exit, String>>,
     activity: Mutex<Activity>,
-    /// Signalled when the machine ends, resumes, or comes to rest for a pause.
+    /// Signalled when the machine ends or changes its phase, and when its last worker rests.
     changed: Condvar,
     /// Readable for good once the machine has ended.
     ended_event: OwnedFd,
+    is_sandboxed: bool,
+}
+
+/// Threads start new work only while the machine is running.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Phase {
+    #[default]
+    Running,
+    /// One caller waits for the threads to rest, and it alone ends this phase.
+    Pausing,
+    Paused,
+    /// A snapshot is being taken. Pausing and resuming choose only what comes after it.
+    Saving {
+        runs_on: bool,
+    },
 }
 
 #[derive(Default)]
@@ -59,16 +79,16 @@ struct Activity {
     vcpu_threads: Vec<Pid>,
     /// How many [`Working`] guards exist.
     workers: usize,
-    is_paused: bool,
-    /// How many errands the threads at rest have been sent on.
-    errands: u64,
+    phase: Phase,
+    /// How many times the vCPUs have been asked for their state.
+    state_requests: u64,
 }
 
 impl Activity {
     fn kick_vcpus(&self) {
         for thread in &self.vcpu_threads {
             // SAFETY: no pointer is passed. The thread is alive, as it is on the locked list.
-            unsafe { libc::tgkill(libc::getpid(), thread.as_raw_pid(), SIGRTMIN()) };
+            unsafe { libc::tgkill(libc::getpid(), thread.as_raw_pid(), KICK) };
         }
     }
 }
@@ -81,21 +101,55 @@ impl Drop for Working<'_> {
     fn drop(&mut self) {
         let mut activity = lock(&self.0.activity);
         activity.workers -= 1;
-        if activity.is_paused && activity.workers == 0 {
+        if activity.phase == Phase::Pausing && activity.workers == 0 {
             self.0.changed.notify_all();
         }
     }
 }
 
+/// Keeps the machine at rest for a snapshot.
+#[must_use]
+pub struct Saving<'a>(&'a Lifecycle);
+
+impl Saving<'_> {
+    /// Each vCPU's thread answers, unless the machine ends.
+    pub fn request_vcpu_states(&self) {
+        lock(&self.0.activity).state_requests += 1;
+        self.0.changed.notify_all();
+    }
+}
+
+impl Drop for Saving<'_> {
+    fn drop(&mut self) {
+        let mut activity = lock(&self.0.activity);
+        let next = match activity.phase {
+            Phase::Saving { runs_on: true } => Phase::Running,
+            _ => Phase::Paused,
+        };
+        self.0.enter(&mut activity, next);
+    }
+}
+
 impl Lifecycle {
+    #[cfg(any(test, feature = "fuzzing"))]
     pub fn new() -> Result<Arc<Self>> {
+        Self::with_sandbox(false)
+    }
+
+    fn with_sandbox(is_sandboxed: bool) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
             outcome: OnceLock::new(),
             activity: Mutex::default(),
             changed: Condvar::new(),
             ended_event: rustix::event::eventfd(0, EventfdFlags::CLOEXEC)
                 .context("create an eventfd")?,
+            is_sandboxed,
         }))
+    }
+
+    /// Whether the machine's threads are to be confined.
+    pub fn is_sandboxed(&self) -> bool {
+        self.is_sandboxed
     }
 
     pub fn has_ended(&self) -> bool {
@@ -119,58 +173,106 @@ impl Lifecycle {
     ///
     /// A thread holds one guard at most, and drops it before it waits for more to do.
     pub fn work(&self) -> Option<Working<'_>> {
-        self.work_or(&mut { u64::MAX }, || ())
+        let mut never_asked = u64::MAX;
+        self.work_or_answer(&mut never_asked, || ())
     }
 
-    /// As `work`, but while it waits it runs `errand` for each [`Self::send_errand`] after the
-    /// first `done`.
-    pub fn work_or(&self, done: &mut u64, mut errand: impl FnMut()) -> Option<Working<'_>> {
-        let mut activity = lock(&self.activity);
-        while activity.is_paused && !self.has_ended() {
-            if activity.errands > *done {
-                *done += 1;
-                drop(activity);
-                errand();
-                activity = lock(&self.activity);
-            } else {
-                activity = (self.changed.wait(activity)).unwrap_or_else(PoisonError::into_inner);
+    /// As `work`, but while it waits it calls `send_state` for each request for the vCPUs' states
+    /// after the first `answered`.
+    pub fn work_or_answer(
+        &self,
+        answered: &mut u64,
+        mut send_state: impl FnMut(),
+    ) -> Option<Working<'_>> {
+        loop {
+            let mut activity = self.wait_while(lock(&self.activity), |activity| {
+                let is_asked = activity.state_requests > *answered;
+                activity.phase != Phase::Running && !is_asked && !self.has_ended()
+            });
+            if self.has_ended() {
+                return None;
             }
+            if activity.phase == Phase::Running {
+                activity.workers += 1;
+                return Some(Working(self));
+            }
+            drop(activity);
+            *answered += 1;
+            send_state();
         }
-        (!self.has_ended()).then(|| {
-            activity.workers += 1;
-            Working(self)
-        })
     }
 
     /// Returns whether all threads came to rest within `patience`. If not, the machine runs on.
     pub fn pause(&self, patience: Duration) -> bool {
-        let mut activity = lock(&self.activity);
-        if !mem::replace(&mut activity.is_paused, true) {
-            activity.kick_vcpus();
+        let mut activity = self.wait_while(lock(&self.activity), |it| it.phase == Phase::Pausing);
+        match activity.phase {
+            Phase::Running => return self.bring_to_rest(activity, patience, Phase::Paused),
+            Phase::Saving { .. } => self.enter(&mut activity, Phase::Saving { runs_on: false }),
+            Phase::Pausing | Phase::Paused => {}
         }
-        let is_busy = |activity: &mut Activity| activity.is_paused && activity.workers > 0;
-        let (activity, wait) = (self.changed.wait_timeout_while(activity, patience, is_busy))
-            .unwrap_or_else(PoisonError::into_inner);
-        drop(activity);
-        if wait.timed_out() {
-            self.resume();
-        }
-        !wait.timed_out()
+        true
     }
 
-    /// The machine must be paused, and stay so until the errands are done.
-    pub fn send_errand(&self) {
-        lock(&self.activity).errands += 1;
-        self.changed.notify_all();
-    }
-
+    /// Waits for a pause or a snapshot that is under way.
     pub fn resume(&self) {
-        lock(&self.activity).is_paused = false;
+        let mut activity = self.wait_while(lock(&self.activity), |it| it.phase == Phase::Pausing);
+        if let Phase::Saving { .. } = activity.phase {
+            let promised = Phase::Saving { runs_on: true };
+            self.enter(&mut activity, promised);
+            drop(self.wait_while(activity, |it| it.phase == promised));
+        } else {
+            self.enter(&mut activity, Phase::Running);
+        }
+    }
+
+    /// Gives `None` if the threads did not come to rest within `patience`.
+    pub fn begin_saving(&self, patience: Duration) -> Option<Saving<'_>> {
+        let mut activity = self.wait_while(lock(&self.activity), |activity| {
+            matches!(activity.phase, Phase::Pausing | Phase::Saving { .. })
+        });
+        if activity.phase == Phase::Paused {
+            self.enter(&mut activity, Phase::Saving { runs_on: false });
+        } else if !self.bring_to_rest(activity, patience, Phase::Saving { runs_on: true }) {
+            return None;
+        }
+        Some(Saving(self))
+    }
+
+    /// Takes a running machine to `goal`, or returns false and leaves it running.
+    fn bring_to_rest(
+        &self,
+        mut activity: MutexGuard<'_, Activity>,
+        patience: Duration,
+        goal: Phase,
+    ) -> bool {
+        activity.phase = Phase::Pausing;
+        activity.kick_vcpus();
+        let (mut activity, _) = self
+            .changed
+            .wait_timeout_while(activity, patience, |it| it.workers > 0)
+            .unwrap_or_else(PoisonError::into_inner);
+        let is_at_rest = activity.workers == 0;
+        let next = if is_at_rest { goal } else { Phase::Running };
+        self.enter(&mut activity, next);
+        is_at_rest
+    }
+
+    fn enter(&self, activity: &mut Activity, phase: Phase) {
+        activity.phase = phase;
         self.changed.notify_all();
+    }
+
+    fn wait_while<'a>(
+        &self,
+        activity: MutexGuard<'a, Activity>,
+        condition: impl FnMut(&mut Activity) -> bool,
+    ) -> MutexGuard<'a, Activity> {
+        let waited = self.changed.wait_while(activity, condition);
+        waited.unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn is_paused(&self) -> bool {
-        lock(&self.activity).is_paused && !self.has_ended()
+        lock(&self.activity).phase != Phase::Running && !self.has_ended()
     }
 
     pub fn wait(&self) -> Result<Exit> {
@@ -205,7 +307,7 @@ impl Lifecycle {
         Ok(None)
     }
 
-    /// Runs `work`, during which a pause or the end of the machine sends this thread `SIGRTMIN`.
+    /// Runs `work`, during which a pause or the end of the machine sends this thread [`KICK`].
     pub fn kickable<T>(&self, work: impl FnOnce() -> T) -> T {
         struct Listed<'a>(&'a Lifecycle, Pid);
         impl Drop for Listed<'_> {
@@ -219,125 +321,10 @@ impl Lifecycle {
     }
 }
 
-/// A machine's threads. Dropping them ends the machine and waits for them.
-pub struct Threads {
-    pub lifecycle: Arc<Lifecycle>,
-    handles: Vec<JoinHandle<()>>,
-    is_sandboxed: bool,
-}
-
-impl Threads {
-    pub fn new(is_sandboxed: bool) -> Result<Self> {
-        Ok(Self {
-            lifecycle: Lifecycle::new()?,
-            handles: Vec::new(),
-            is_sandboxed,
-        })
-    }
-
-    /// Starts a thread whose failure or panic ends the machine.
-    pub fn spawn(
-        &mut self,
-        name: String,
-        role: Role,
-        work: impl FnOnce(&Lifecycle) -> Result<()> + Send + 'static,
-    ) -> Result<()> {
-        self.spawn_prepared(name, role, || Ok(work)).map(drop)
-    }
-
-    /// The new thread gets its work from `prepare`, which runs outside the sandbox. Returns the
-    /// thread's ID once it is inside.
-    pub fn spawn_prepared<W: FnOnce(&Lifecycle) -> Result<()>>(
-        &mut self,
-        name: String,
-        role: Role,
-        prepare: impl FnOnce() -> Result<W> + Send + 'static,
-    ) -> Result<Pid> {
-        let (lifecycle, is_sandboxed) = (Arc::clone(&self.lifecycle), self.is_sandboxed);
-        let (report, started) = mpsc::sync_channel(1);
-        let body = move |lifecycle: &Lifecycle| {
-            let confine = || is_sandboxed.then(|| sandbox::confine_machine_thread(role));
-            match prepare().and_then(|work| confine().transpose().and(Ok(work))) {
-                Ok(work) => {
-                    _ = report.send(Ok(rustix::thread::gettid()));
-                    work(lifecycle)
-                }
-                Err(error) => {
-                    _ = report.send(Err(error));
-                    Ok(())
-                }
-            }
-        };
-        let handle = thread::Builder::new().name(name.clone()).spawn(move || {
-            let result = panic::catch_unwind(AssertUnwindSafe(|| body(&lifecycle)))
-                .unwrap_or_else(|_| Err(Error::Guest(format!("the {name} thread panicked"))));
-            if let Err(error) = result {
-                lifecycle.end(Err(error));
-            }
-        });
-        self.handles.push(handle.context("start a thread")?);
-        (started.recv().map_err(io::Error::other)).context("start a thread")?
-    }
-}
-
-impl Drop for Threads {
-    fn drop(&mut self) {
-        self.lifecycle.end(Ok(Exit::Stopped));
-        for handle in self.handles.drain(..) {
-            _ = handle.join();
-        }
-    }
-}
-
 /// Ignores poisoning: a panic ends the machine, and the other threads only have to get out.
 pub fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[cfg(test)]
-mod tests {
-    use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-
-    use super::*;
-
-    const PATIENCE: Duration = Duration::from_secs(60);
-
-    #[test]
-    fn no_work_is_done_between_a_pause_and_its_resumption() {
-        let steps = Arc::new(AtomicU64::new(0));
-        let mut threads = Threads::new(false).unwrap();
-        let counter = Arc::clone(&steps);
-        let worker = move |lifecycle: &Lifecycle| {
-            while let Some(_working) = lifecycle.work() {
-                counter.fetch_add(1, SeqCst);
-                thread::sleep(Duration::from_micros(200));
-                counter.fetch_add(1, SeqCst);
-            }
-            Ok(())
-        };
-        threads
-            .spawn("worker".into(), Role::Console, worker)
-            .unwrap();
-        for _ in 0..20 {
-            assert!(threads.lifecycle.pause(PATIENCE));
-            let at_rest = steps.load(SeqCst);
-            assert_eq!(at_rest % 2, 0, "paused in the middle of the work");
-            thread::sleep(Duration::from_millis(1));
-            assert_eq!(steps.load(SeqCst), at_rest);
-            threads.lifecycle.resume();
-            while steps.load(SeqCst) == at_rest {
-                thread::yield_now();
-            }
-        }
-        // Dropping the threads must end a paused machine too.
-        assert!(threads.lifecycle.pause(PATIENCE));
-    }
-
-    #[test]
-    fn a_pause_that_a_stuck_thread_holds_up_is_called_off() {
-        let lifecycle = Lifecycle::new().unwrap();
-        let _stuck = lifecycle.work();
-        assert!(!lifecycle.pause(Duration::from_millis(1)));
-        assert!(!lifecycle.is_paused());
-    }
-}
+mod tests;

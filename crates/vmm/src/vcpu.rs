@@ -6,11 +6,11 @@ use std::sync::{Arc, mpsc};
 use kvm_bindings::{KVMIO, kvm_signal_mask};
 use kvm_ioctls::{VcpuExit, VcpuFd};
 use vmm_sys_util::ioctl::ioctl_with_ref;
-use vmm_sys_util::signal::{self, SIGRTMIN};
+use vmm_sys_util::signal;
 
 use crate::devices::Bus;
 use crate::error::{Context, Error, Result};
-use crate::lifecycle::{Exit, Lifecycle, Threads};
+use crate::lifecycle::{Exit, KICK, Lifecycle, Threads};
 use crate::placement;
 use crate::pmu;
 use crate::pmu::nmi::host::Cpus;
@@ -25,8 +25,10 @@ pub struct Runner {
     pub bus: Arc<Bus>,
     pub processor: Arc<Processor>,
     pub plan: Arc<pmu::Plan>,
-    /// Takes the vCPU's state, after each of the lifecycle's errands.
+    /// Takes the vCPU's state, each time that a snapshot asks for it.
     pub states: mpsc::Sender<Result<VcpuState>>,
+    /// Whether it has yet to run since its last snapshot.
+    pub is_settled: bool,
 }
 
 /// Starts the thread, and returns its ID once it is on `host_cpus` and has the `saved` PMU.
@@ -46,19 +48,17 @@ pub fn spawn(
     Ok(thread.as_raw_pid())
 }
 
-/// Blocks the kick signal everywhere but inside `KVM_RUN`. A kick then stays pending until it has
-/// made that call return, whenever it was sent, and no handler is needed.
+/// Unblocks the kick signal inside `KVM_RUN`, and only there. A kick then stays pending until it
+/// has made that call return, whenever it was sent, and no handler is needed.
 fn arm_kick(vcpu: &VcpuFd) -> Result<()> {
     #[repr(C)]
     struct Mask {
         length: u32,
         blocked: [u8; 8],
     }
-    // Its one failure for a valid signal is that the thread has inherited it blocked.
-    _ = signal::block_signal(SIGRTMIN());
     let mask = Mask {
         length: 8,
-        blocked: (!(1_u64 << (SIGRTMIN() - 1))).to_ne_bytes(),
+        blocked: (!(1_u64 << (KICK - 1))).to_ne_bytes(),
     };
     // SAFETY: `mask` is a `struct kvm_signal_mask` followed by as many bytes as it announces.
     if unsafe { ioctl_with_ref(vcpu, KVM_SET_SIGNAL_MASK(), &mask) } < 0 {
@@ -69,8 +69,11 @@ fn arm_kick(vcpu: &VcpuFd) -> Result<()> {
 
 impl Runner {
     fn run(mut self, lifecycle: &Lifecycle) -> Result<()> {
-        let mut errands = 0;
-        while let Some(_working) = lifecycle.work_or(&mut errands, || self.send_state(lifecycle)) {
+        let mut answered = 0;
+        while let Some(_working) =
+            lifecycle.work_or_answer(&mut answered, || self.send_state(lifecycle))
+        {
+            self.is_settled = false;
             run_until_kicked(&mut self.vcpu, &self.bus, lifecycle)?;
             if !lifecycle.has_ended() {
                 // Tells the guest's watchdogs that it was held up. Without kvmclock it has no effect.
@@ -89,11 +92,16 @@ impl Runner {
     /// A PMI that KVM has yet to deliver is in no state that can be saved. An entry that a kick
     /// calls off makes it an NMI, which is. The first only wakes a vCPU that has halted.
     fn settle(&mut self, lifecycle: &Lifecycle) -> Result<()> {
-        (0..2).try_for_each(|_| {
+        if self.is_settled {
+            return Ok(());
+        }
+        for _ in 0..2 {
             // SAFETY: this thread keeps the signal blocked, so no handler runs.
-            unsafe { libc::raise(SIGRTMIN()) };
-            run_until_kicked(&mut self.vcpu, &self.bus, lifecycle)
-        })
+            unsafe { libc::raise(KICK) };
+            run_until_kicked(&mut self.vcpu, &self.bus, lifecycle)?;
+        }
+        self.is_settled = true;
+        Ok(())
     }
 }
 
@@ -119,13 +127,26 @@ fn run_until_kicked(vcpu: &mut VcpuFd, bus: &Bus, lifecycle: &Lifecycle) -> Resu
                 )));
             }
             Err(error) if error.errno() == libc::EINTR => {
-                _ = signal::clear_signal(SIGRTMIN());
+                _ = signal::clear_signal(KICK);
                 break;
             }
-            // A secondary vCPU has been woken by its start-up interrupt.
-            Err(error) if error.errno() == libc::EAGAIN => {}
+            Err(error) if error.errno() == libc::EAGAIN => check_kvm_has_its_thread(vcpu)?,
             Err(error) => return Err(error).context("run a vCPU"),
         }
     }
     Ok(())
+}
+
+/// `KVM_RUN` gives `EAGAIN` when a secondary vCPU has been woken by its start-up interrupt, and also
+/// when KVM cannot start a worker in this process. Only the latter fails a run that is called off.
+fn check_kvm_has_its_thread(vcpu: &mut VcpuFd) -> Result<()> {
+    vcpu.set_kvm_immediate_exit(1);
+    let failure = vcpu.run().err();
+    vcpu.set_kvm_immediate_exit(0);
+    match failure {
+        Some(error) if error.errno() == libc::EAGAIN => {
+            Err(error).context("start KVM's own thread")
+        }
+        _ => Ok(()),
+    }
 }

@@ -4,13 +4,12 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use tallyvm_agent::protocol::{Kind, MAX_PAYLOAD};
-use tempfile::NamedTempFile;
 
 use super::call::Call;
 use crate::Vm;
 use crate::error::{Context, Error, Result};
+use crate::output::OutputFile;
 use crate::program::Frames;
-use crate::replacement::replacement_for;
 
 pub const WRITE_OUTPUT: &str = "write the output file";
 
@@ -51,9 +50,8 @@ impl Vm {
 pub fn save(call: &mut Call, path: &Path) -> Result<()> {
     let mode = answer(call, Kind::File, "get", path)?;
     let mut file = create_output(path, call.word(&mode)?)?;
-    receive(call, file.as_file_mut())?.file_context(WRITE_OUTPUT, path)?;
-    file.persist(path).file_context(WRITE_OUTPUT, path)?;
-    Ok(())
+    receive(call, &mut file)?.file_context(WRITE_OUTPUT, path)?;
+    file.commit().file_context(WRITE_OUTPUT, path)
 }
 
 fn answer(call: &mut Call, expected: Kind, action: &'static str, path: &Path) -> Result<Vec<u8>> {
@@ -97,6 +95,6 @@ fn receive(call: &mut Call, to: &mut impl Write) -> Result<io::Result<()>> {
 }
 
 /// Makes the file that will replace `path` once it is whole.
-pub fn create_output(path: &Path, mode: u32) -> Result<NamedTempFile> {
-    replacement_for(path, mode & 0o777 | 0o600).file_context(WRITE_OUTPUT, path)
+pub fn create_output(path: &Path, mode: u32) -> Result<OutputFile> {
+    OutputFile::with_mode(path, mode & 0o777 | 0o600).file_context(WRITE_OUTPUT, path)
 }

@@ -65,7 +65,6 @@ impl Invocation {
         })
     }
 
-    #[allow(dead_code)]
     pub fn has_outputs(&self) -> bool {
         !self.outputs.is_empty()
     }

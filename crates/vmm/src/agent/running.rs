@@ -10,8 +10,10 @@ use std::thread::{self, JoinHandle};
 use super::Output;
 use super::call::Line;
 use super::invocation::Invocation;
-use crate::error::{Context, Error, Result};
-use crate::lifecycle::lock;
+use crate::error::{Error, Result};
+use crate::lifecycle::{lock, spawn_thread};
+use crate::sandbox::{self, Role};
+use crate::signals;
 
 /// A command that is under way. Await it or [`wait`](Self::wait) for it; dropping it kills the
 /// program. It makes progress whether or not it is polled.
@@ -40,8 +42,13 @@ impl Running {
         let line = Arc::clone(&invocation.call.line);
         let shared = Arc::new(Mutex::new(Shared::default()));
         let (threads_line, threads_shared) = (Arc::clone(&line), Arc::clone(&shared));
+        let is_sandboxed = invocation.call.guest.lifecycle.is_sandboxed();
         let follow = move || {
-            let outcome = panic::catch_unwind(AssertUnwindSafe(|| invocation.collect()));
+            signals::leave_to_others();
+            let outcome = panic::catch_unwind(AssertUnwindSafe(|| match is_sandboxed {
+                true => collect_confined(invocation),
+                false => invocation.collect(),
+            }));
             // After a timeout the program must die now, and not when its owner next looks.
             threads_line.cancel();
             let mut shared = lock(&threads_shared);
@@ -50,11 +57,11 @@ impl Running {
             drop(shared);
             waker.into_iter().for_each(Waker::wake);
         };
-        let thread = thread::Builder::new().name("command".into()).spawn(follow);
+        let name = if is_sandboxed { "waker" } else { "command" };
         Ok(Self {
             line,
             shared,
-            thread: Some(thread.context("start a thread")?),
+            thread: Some(spawn_thread(name, follow)?),
         })
     }
 
@@ -69,6 +76,18 @@ impl Running {
         let is_other = |thread: &JoinHandle<()>| thread.thread().id() != thread::current().id();
         _ = self.thread.take().filter(is_other).map(JoinHandle::join);
     }
+}
+
+/// What the guest sends is read on a further thread. This one stays free, since waking a task may
+/// run any code of the caller's.
+fn collect_confined(invocation: Invocation) -> Result<Output> {
+    let thread = spawn_thread("command", move || {
+        let mut roles = vec![Role::Command];
+        roles.extend(invocation.has_outputs().then_some(Role::Files));
+        sandbox::confine_machine_thread(&roles)?;
+        invocation.collect()
+    })?;
+    thread.join().unwrap_or_else(|_| Err(no_outcome()))
 }
 
 fn no_outcome() -> Error {

@@ -15,7 +15,6 @@ use std::sync::Arc;
 
 use kvm_ioctls::VmFd;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
-use vmm_sys_util::signal::block_signal;
 
 pub use console::Console;
 pub use legacy::{BootSignal, Legacy, LegacyState};
@@ -58,11 +57,7 @@ impl Bus {
         transport.connect(vm, &threads.lifecycle)?;
         let served: Arc<virtio::Transport> = transport.clone();
         self.virtio.push(Arc::clone(&served));
-        threads.spawn(name.into(), role, move |lifecycle| {
-            // A write past the process's limit on file sizes is to fail, and not to end it.
-            _ = block_signal(libc::SIGXFSZ);
-            served.serve(lifecycle)
-        })?;
+        threads.spawn(name.into(), role, move |lifecycle| served.serve(lifecycle))?;
         Ok(transport)
     }
 

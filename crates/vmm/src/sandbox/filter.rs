@@ -7,12 +7,13 @@ use std::collections::BTreeMap;
 use std::mem::offset_of;
 use std::num::TryFromIntError;
 
-use libc::{BPF_ABS, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W, seccomp_data};
+use libc::{
+    BPF_ABS, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W, seccomp_data,
+};
 use libc::{SECCOMP_RET_ALLOW, SECCOMP_RET_ERRNO, SECCOMP_RET_KILL_PROCESS, SECCOMP_RET_TRAP};
 use seccompiler::{BpfProgram, sock_filter};
 use syscalls::Sysno;
 
-use super::Role;
 use super::rules::{self, Rule};
 
 const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
@@ -33,11 +34,11 @@ struct Condition {
     operand: u32,
 }
 
-/// Fails if a jump would be too long, which the tests rule out.
-pub fn compile(roles: &[Role]) -> Result<BpfProgram, TryFromIntError> {
+/// Fails only if an operand does not fit in 32 bits.
+pub fn compile(rules: impl Iterator<Item = Rule>) -> Result<BpfProgram, TryFromIntError> {
     // Each range of numbers lasts until the next starts.
     let mut ranges = vec![(0, Verdict::Always(SECCOMP_RET_TRAP))];
-    for (call, verdict) in verdicts(roles)? {
+    for (call, verdict) in verdicts(rules)? {
         let call = call.cast_unsigned();
         ranges.pop_if(|(start, _)| *start == call);
         ranges.extend([
@@ -58,9 +59,11 @@ pub fn compile(roles: &[Role]) -> Result<BpfProgram, TryFromIntError> {
 }
 
 /// By number, for all calls that do not simply trap.
-fn verdicts(roles: &[Role]) -> Result<BTreeMap<i32, Verdict>, TryFromIntError> {
+fn verdicts(
+    allowed: impl Iterator<Item = Rule>,
+) -> Result<BTreeMap<i32, Verdict>, TryFromIntError> {
     let mut verdicts = BTreeMap::new();
-    for rule in rules::of(roles) {
+    for rule in allowed {
         let (call, argument, comparison, operand) = match rule {
             Rule::Any(call) => {
                 verdicts.insert(call.id(), Verdict::Always(SECCOMP_RET_ALLOW));
@@ -105,7 +108,15 @@ fn search(
     let (boundary, fork) = (upper[0].0, program.len());
     program.push(jump(BPF_JGE, boundary, 0, 0));
     search(lower, boundary, program)?;
-    program[fork].jt = (program.len() - fork - 1).try_into()?;
+    let distance = program.len() - fork - 1;
+    match u8::try_from(distance) {
+        Ok(near) => program[fork].jt = near,
+        // Only a jump without a condition goes further.
+        Err(_) => {
+            program[fork].jf = 1;
+            program.insert(fork + 1, jump(BPF_JA, distance.try_into()?, 0, 0));
+        }
+    }
     search(upper, end, program)
 }
 
@@ -117,18 +128,21 @@ fn decide(verdict: &Verdict, program: &mut BpfProgram) -> Result<(), TryFromIntE
         }
         Verdict::If(conditions) => conditions,
     };
-    for (index, condition) in conditions.iter().enumerate() {
-        let to_allow = u8::try_from(2 * (conditions.len() - index) - 1)?;
+    let mut loaded = None;
+    for condition in conditions {
+        if loaded.replace(condition.argument) != Some(condition.argument) {
+            // The kernel reads only the low half of each of these arguments.
+            let offset = offset_of!(seccomp_data, args) + 8 * usize::from(condition.argument);
+            program.push(load(offset)?);
+        }
         let (if_true, if_false) = match condition.comparison {
-            BPF_JEQ => (to_allow, 0),
-            _ => (0, to_allow),
+            BPF_JEQ => (0, 1),
+            _ => (1, 0),
         };
-        // The kernel reads only the low half of each of these arguments.
-        let offset = offset_of!(seccomp_data, args) + 8 * usize::from(condition.argument);
         let test = jump(condition.comparison, condition.operand, if_true, if_false);
-        program.extend([load(offset)?, test]);
+        program.extend([test, finish(SECCOMP_RET_ALLOW)]);
     }
-    program.extend([SECCOMP_RET_TRAP, SECCOMP_RET_ALLOW].map(finish));
+    program.push(finish(SECCOMP_RET_TRAP));
     Ok(())
 }
 

@@ -21,11 +21,12 @@ mod filter;
 mod rules;
 mod violation;
 
-use std::{io, mem, ptr};
+use std::io;
 
 pub use violation::Violation;
 
 use crate::error::{Error, Result};
+use rules::Rule;
 
 /// A kind of work, for which a thread may make certain system calls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,35 +59,29 @@ pub enum Role {
     Snapshots,
     /// Accepts connections on a socket that is already listening.
     Server,
+    /// Follows one command of [`Vm::spawn`](crate::Vm::spawn). Its output files need `Files` too.
+    Command,
 }
 
 /// Limits the calling thread, and those that it starts, to what `roles` need. It also gives up
 /// gaining privileges. Neither can be undone, and no role can start a machine.
+///
+/// A thread may be confined again. It then keeps only what both sets of roles allow.
 pub fn confine(roles: &[Role]) -> Result<()> {
-    let program = filter::compile(roles).map_err(|e| Error::Sandbox(io::Error::other(e)))?;
+    apply(rules::of_caller(roles))
+}
+
+/// As [`confine`], for a thread that has no reason to add another filter.
+pub(crate) fn confine_machine_thread(roles: &[Role]) -> Result<()> {
+    apply(rules::of(roles))
+}
+
+fn apply(rules: impl Iterator<Item = Rule>) -> Result<()> {
+    let program = filter::compile(rules).map_err(|e| Error::Sandbox(io::Error::other(e)))?;
     seccompiler::apply_filter(&program).map_err(|error| {
         Error::Sandbox(match error {
             seccompiler::Error::Prctl(cause) | seccompiler::Error::Seccomp(cause) => cause,
             other => io::Error::other(other),
         })
     })
-}
-
-/// Also keeps the process's signals from the thread, where the caller's handlers would run under
-/// a filter that was not made for them.
-pub(crate) fn confine_machine_thread(role: Role) -> Result<()> {
-    use libc::{SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP, SIGTTIN, SIGTTOU};
-    // SAFETY: zeros are a valid signal set, and it outlives the calls.
-    unsafe {
-        let mut blocked = mem::zeroed();
-        libc::sigfillset(&mut blocked);
-        // The thread's own faults, and job control's answer to its use of a terminal.
-        for signal in [
-            SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP, SIGTTIN, SIGTTOU,
-        ] {
-            libc::sigdelset(&mut blocked, signal);
-        }
-        libc::pthread_sigmask(libc::SIG_SETMASK, &blocked, ptr::null_mut());
-    }
-    confine(&[role])
 }

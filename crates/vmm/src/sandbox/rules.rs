@@ -99,6 +99,12 @@ const EVERY_THREAD: &[Rule] = &[
     Ioctl(|| libc::TCSETS2),
 ];
 
+/// A further filter can only narrow what the thread may do. With flags it could reach others.
+const CONFINE_AGAIN: &[Rule] = &[
+    With(prctl, 0, libc::PR_SET_NO_NEW_PRIVS),
+    With(seccomp, 1, 0),
+];
+
 const VCPU: &[Rule] = &[
     Ioctl(KVM_RUN),
     Ioctl(KVM_GET_REGS),
@@ -172,9 +178,14 @@ const RUNNER: &[Rule] = &[
     With(prctl, 0, libc::PR_SET_NAME),
     // Calls to the agent.
     With(socketpair, 0, libc::AF_UNIX),
+];
+
+const COMMAND: &[Rule] = &[
     Any(recvfrom),
     Any(sendto),
     Any(shutdown),
+    // The keys of hash tables.
+    Any(getrandom),
 ];
 
 const FILES: &[Rule] = &[
@@ -183,11 +194,29 @@ const FILES: &[Rule] = &[
     Any(statx),
     Any(fstat),
     Any(newfstatat),
-    Any(lseek),
+    Any(fstatfs),
+    Any(access),
+    Any(faccessat),
+    Any(readlink),
+    Any(readlinkat),
     Any(getcwd),
+    Any(lseek),
+    Any(pread64),
+    Any(pwrite64),
+    Any(ftruncate),
+    Any(fsync),
+    Any(fdatasync),
+    Any(flock),
+    // Putting a new file in the place of another, by way of a random name.
+    Any(fchmod),
+    Any(fchown),
+    Any(getrandom),
+    Any(linkat),
     Any(rename),
     Any(renameat),
     Any(unlink),
+    Any(unlinkat),
+    With(fcntl, 1, libc::F_DUPFD_CLOEXEC),
     With(fcntl, 1, libc::F_GETFL),
     With(fcntl, 1, libc::F_SETFL),
 ];
@@ -197,10 +226,7 @@ const SNAPSHOTS: &[Rule] = &[
     Ioctl(KVM_GET_IRQCHIP),
     Ioctl(KVM_GET_PIT2),
     Ioctl(KVM_GET_CLOCK),
-    Any(ftruncate),
-    Any(pwrite64),
-    Any(fsync),
-    Any(fdatasync),
+    Any(fallocate),
 ];
 
 const SERVER: &[Rule] = &[
@@ -217,6 +243,11 @@ pub fn of(roles: &[Role]) -> impl Iterator<Item = Rule> {
     lists.chain([&EVERY_THREAD]).copied().flatten().copied()
 }
 
+/// The same, for a thread that is not the machine's own.
+pub fn of_caller(roles: &[Role]) -> impl Iterator<Item = Rule> {
+    of(roles).chain(CONFINE_AGAIN.iter().copied())
+}
+
 fn added_by(role: Role) -> &'static [&'static [Rule]] {
     match role {
         Role::Console | Role::Balloon => &[],
@@ -227,7 +258,8 @@ fn added_by(role: Role) -> &'static [&'static [Rule]] {
         Role::Vsock => &[AGENT, SERVER, VSOCK],
         Role::Entropy => &[ENTROPY],
         Role::Owner => &[OWNER],
-        Role::Runner => &[RUNNER],
+        Role::Runner => &[RUNNER, COMMAND],
+        Role::Command => &[COMMAND],
         Role::Files => &[FILES],
         Role::Snapshots => &[FILES, SNAPSHOTS],
         Role::Server => &[SERVER],

@@ -9,6 +9,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use super::lineage::Stamp;
 use super::refuse;
 use crate::Machine;
 use crate::devices::LegacyState;
@@ -20,17 +21,15 @@ use crate::x86::{ChipState, Processor, VcpuState};
 
 /// Three little-endian words of 32 bits follow: the version, the size of the rest, and its CRC-32.
 const MAGIC: [u8; 8] = *b"TALLYVM\0";
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 /// The largest machine takes less than half of this.
 const MAX_SIZE: u64 = 1 << 20;
-
-/// Random bytes that are in the memory too: those of the last full snapshot, and of this one.
-pub type Stamps = [[u8; 16]; 2];
 
 #[derive(Deserialize, Serialize)]
 pub struct State {
     pub machine: Machine,
-    pub stamps: Stamps,
+    /// Random bytes that are in the memory too: those of the last full snapshot, and of this one.
+    pub stamps: [Stamp; 2],
     pub processor: Processor,
     pub vcpus: Vec<VcpuState>,
     pub chips: ChipState,
@@ -73,9 +72,10 @@ fn decode(bytes: &[u8]) -> Result<(u32, State), String> {
     let (header, body) = bytes.split_first_chunk::<20>().ok_or_else(truncated)?;
     let word = |index: usize| u32::from_le_bytes(header.as_chunks().0[index]);
     let (version, size, checksum) = (word(2), word(3) as usize, word(4));
-    if version != VERSION {
+    if !(1..=VERSION).contains(&version) {
         return Err(format!(
-            "its format has version {version}, and this release reads {VERSION}; use a newer tallyvm"
+            "its format has version {version}, and this release reads up to {VERSION}; use a newer \
+             tallyvm"
         ));
     }
     match (crc32fast::hash(body) == checksum, body.len().cmp(&size)) {

@@ -2,10 +2,16 @@
 
 mod camera;
 mod format;
+mod lineage;
 mod memory_file;
+mod merge;
+mod target;
+#[cfg(test)]
+mod tests;
+mod writer;
 
 use std::fmt;
-use std::fs::File;
+use std::fs::TryLockError;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -21,10 +27,11 @@ use crate::devices::{Bus, LegacyState};
 use crate::error::{Context, Error, Result};
 use crate::input::Input;
 use crate::vm::SmallDevices;
-use crate::x86::memory::GuestMemoryMmap;
+use crate::x86::memory::{GuestMemoryMmap, Image};
 use crate::x86::{self, Processor, layout};
 use crate::{Machine, pmu, random};
 use format::State;
+use lineage::Lineage;
 
 /// A saved machine, from which [`Vm::restore`](crate::Vm::restore) makes any number of clones.
 ///
@@ -46,7 +53,8 @@ use format::State;
 pub struct Snapshot {
     path: PathBuf,
     state: Arc<State>,
-    pub(crate) memory: Arc<File>,
+    pub(crate) memory: Arc<Image>,
+    lineage: Lineage,
     /// As the clones are to have it.
     machine: Machine,
     advances_clock: bool,
@@ -61,14 +69,20 @@ impl Snapshot {
     pub fn open(state: impl AsRef<Path>, memory: impl AsRef<Path>) -> Result<Self> {
         let (path, memory_path) = (state.as_ref(), memory.as_ref());
         let (_, state) = format::read(path)?;
-        let memory = Input::check(memory_path, "read the snapshot's memory")?.open()?;
-        memory_file::check(&memory, state.machine.memory(), &state.stamps)
+        let input = Input::check(memory_path, memory_file::READ)?;
+        let memory = input.open()?;
+        // The lock keeps a later snapshot from changing the file in place.
+        if let Err(TryLockError::WouldBlock) = memory.try_lock_shared() {
+            return Err(refuse(memory_path, "it is being written; try again later"));
+        }
+        let lineage = memory_file::check(&memory, state.machine.memory(), state.stamps)
             .map_err(|problem| refuse(memory_path, problem))?;
         Ok(Self {
             path: path.into(),
             machine: state.machine.clone(),
             state: Arc::new(state),
-            memory: Arc::new(memory),
+            memory: Arc::new(input.explain(Image::new(memory))?),
+            lineage,
             advances_clock: false,
         })
     }
@@ -79,13 +93,14 @@ impl Snapshot {
     }
 
     /// Writes the memory of a [diff](crate::Vm::snapshot_diff) over that of the snapshot before it,
-    /// as `merged`, which may be either's path. The diff must have stayed a sparse file.
+    /// as `merged`, which may be either's path. It is refused if the diff does not follow `base`, or
+    /// if a copy has filled its holes or made new ones.
     pub fn merge(
         base: impl AsRef<Path>,
         diff: impl AsRef<Path>,
         merged: impl AsRef<Path>,
     ) -> Result<()> {
-        memory_file::merge([base.as_ref(), diff.as_ref()], merged.as_ref())
+        merge::merge(base.as_ref(), diff.as_ref(), merged.as_ref())
     }
 
     /// The machine that a clone will be.

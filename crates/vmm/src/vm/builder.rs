@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
@@ -155,7 +156,11 @@ impl<'a> VmBuilder<'a> {
         }
 
         let (bus, processor) = (Arc::new(bus), Arc::new(processor));
-        let mut camera = Camera::new(Arc::clone(&processor), origin.snapshot());
+        let mut camera = Camera::new(
+            Arc::clone(&processor),
+            origin.snapshot(),
+            origin.boot_files(),
+        );
         let mut vcpus = Vec::new();
         for (index, vcpu) in (0..machine.cpu_count()).zip(fds) {
             let (statistics, (states, receiver)) = (pmu::Statistics::open(&vcpu)?, mpsc::channel());
@@ -166,6 +171,7 @@ impl<'a> VmBuilder<'a> {
                 processor: Arc::clone(&processor),
                 plan: Arc::clone(&plan),
                 states,
+                is_settled: false,
             };
             let host_cpus = places.iter().cycle().nth(index.into()).cloned();
             let saved = origin.snapshot().and_then(|it| it.pmu_registers(index));
@@ -211,11 +217,18 @@ impl<'a> Origin<'a> {
         }
     }
 
+    fn boot_files(self) -> Vec<PathBuf> {
+        match self {
+            Self::Boot(config) => config.input_paths().into_iter().map(Into::into).collect(),
+            Self::Restore(_) => Vec::new(),
+        }
+    }
+
     fn memory(self) -> Result<GuestMemoryMmap> {
         let (size, tracks) = (self.machine().memory(), self.machine().tracks_dirty_pages);
         match self {
             Self::Boot(_) => x86::memory::allocate(size, tracks),
-            Self::Restore(snapshot) => x86::memory::map(size, tracks, Some(&snapshot.memory)),
+            Self::Restore(snapshot) => x86::memory::clone_of(&snapshot.memory, size, tracks),
         }
     }
 

@@ -16,8 +16,8 @@ pub const LOW_MEMORY_END: u64 = 0xa_0000;
 // In the BIOS area, a page each, and clear of where Linux looks for a ROM's signature.
 /// Sixteen bytes that are new for each clone of a snapshot.
 pub const GENERATION_ID: u64 = 0xd_0010;
-/// What ties a memory file to the last full snapshot, and to the last of any kind.
-pub const SNAPSHOT_STAMPS: [u64; 2] = [0xd_1010, 0xd_2010];
+/// A memory file has its own marks here, in place of the guest's pages.
+pub const SNAPSHOT_MARKS: std::ops::Range<u64> = 0xd_1000..0xe_0000;
 
 /// In the BIOS area, where a kernel that ignores the boot parameters' pointer searches.
 pub const ACPI_TABLES: u64 = 0xe_0000;

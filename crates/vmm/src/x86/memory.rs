@@ -1,22 +1,22 @@
 //! The guest's memory.
 
-use std::fs::File;
+mod image;
+mod mapping;
+mod region;
+
 use std::io;
-use std::num::NonZero;
-use std::sync::Arc;
 
 use kvm_bindings::{KVM_MEM_LOG_DIRTY_PAGES, kvm_userspace_memory_region};
 use kvm_ioctls::VmFd;
-use rustix::mm::{Advice, madvise};
-use vm_memory::bitmap::AtomicBitmap;
-use vm_memory::mmap::MmapRegionBuilder;
-use vm_memory::{FileOffset, GuestAddress, GuestMemoryBackend, GuestMemoryRegion, GuestRegionMmap};
+use vm_memory::{GuestMemoryBackend, GuestMemoryRegion, GuestRegionCollection};
 
-use super::layout::{HOLE_END, HOLE_START, PAGE};
+pub use image::Image;
+pub use region::Region;
+
+use super::layout::{HOLE_END, HOLE_START};
 use crate::error::{Context, Result};
 
-/// If it tracks dirty pages, each region's bitmap has those that the VMM itself has written.
-pub type GuestMemoryMmap = vm_memory::GuestMemoryMmap<Option<AtomicBitmap>>;
+pub type GuestMemoryMmap = GuestRegionCollection<Region>;
 
 /// The start and size of each stretch of a memory of `size` bytes.
 pub fn ranges(size: u64) -> impl Iterator<Item = (u64, u64)> {
@@ -27,41 +27,33 @@ pub fn ranges(size: u64) -> impl Iterator<Item = (u64, u64)> {
 }
 
 pub fn allocate(size: u64, tracks_dirty_pages: bool) -> Result<GuestMemoryMmap> {
-    let memory = map(size, tracks_dirty_pages, None)?;
-    for region in memory.iter() {
-        // Most of a boot is page faults. A host without huge pages refuses, and is only slower.
-        // SAFETY: the range is a mapping of ours, and this advice leaves its contents alone.
-        _ = unsafe { madvise(region.as_ptr().cast(), region.size(), Advice::LinuxHugepage) };
-    }
-    Ok(memory)
+    build(size, tracks_dirty_pages, |region| {
+        // Most of a boot is page faults.
+        region.use_huge_pages(true);
+        Ok(())
+    })
 }
 
-/// A file has the stretches one after the other. It is read on demand, and never written.
-pub fn map(
+/// A memory that starts as `image`, and never writes to it.
+pub fn clone_of(image: &Image, size: u64, tracks_dirty_pages: bool) -> Result<GuestMemoryMmap> {
+    build(size, tracks_dirty_pages, |region| region.load(image))
+}
+
+fn build(
     size: u64,
     tracks_dirty_pages: bool,
-    file: Option<&Arc<File>>,
+    prepare: impl Fn(&mut Region) -> io::Result<()>,
 ) -> Result<GuestMemoryMmap> {
-    let page = NonZero::new(to_usize(PAGE)).filter(|_| tracks_dirty_pages);
-    let region = |(start, size): (u64, u64)| {
-        let bitmap = page.map(|page| AtomicBitmap::new(to_usize(size), page));
-        let builder = MmapRegionBuilder::new_with_bitmap(to_usize(size), bitmap)
-            .with_mmap_prot(libc::PROT_READ | libc::PROT_WRITE);
-        let flags = libc::MAP_PRIVATE | libc::MAP_NORESERVE;
-        let builder = match file.cloned() {
-            Some(file) => (builder.with_mmap_flags(flags))
-                .with_file_offset(FileOffset::from_arc(file, file_offset(start))),
-            None => builder.with_mmap_flags(flags | libc::MAP_ANONYMOUS),
-        };
-        GuestRegionMmap::new(
-            builder.build().map_err(io::Error::other)?,
-            GuestAddress(start),
-        )
-        .ok_or(io::ErrorKind::InvalidInput.into())
-    };
-    (ranges(size).map(region).collect::<io::Result<_>>())
-        .and_then(|regions| GuestMemoryMmap::from_regions(regions).map_err(io::Error::other))
-        .context("map the guest's memory")
+    const MAP: &str = "map the guest's memory";
+    let mut regions = Vec::new();
+    for (start, size) in ranges(size) {
+        let mut region = Region::new(start, size, tracks_dirty_pages).context(MAP)?;
+        prepare(&mut region).context(MAP)?;
+        regions.push(region);
+    }
+    GuestMemoryMmap::from_regions(regions)
+        .map_err(io::Error::other)
+        .context(MAP)
 }
 
 /// Where a file of the memory has this address.
@@ -76,7 +68,7 @@ pub unsafe fn attach(vm: &VmFd, memory: &GuestMemoryMmap) -> Result<()> {
     for (slot, region) in (0..).zip(memory.iter()) {
         let region = kvm_userspace_memory_region {
             slot,
-            flags: (region.get_mmap().bitmap().as_ref()).map_or(0, |_| KVM_MEM_LOG_DIRTY_PAGES),
+            flags: region.dirty_pages().map_or(0, |_| KVM_MEM_LOG_DIRTY_PAGES),
             guest_phys_addr: region.start_addr().0,
             memory_size: region.len(),
             userspace_addr: region.as_ptr() as u64,
@@ -87,7 +79,32 @@ pub unsafe fn attach(vm: &VmFd, memory: &GuestMemoryMmap) -> Result<()> {
     Ok(())
 }
 
+/// Adds the pages that the guest has written to those in the memory's own bitmaps.
+pub fn gather_dirty_pages(vm: &VmFd, memory: &GuestMemoryMmap) -> Result<()> {
+    for (slot, region) in (0..).zip(memory.iter()) {
+        let Some(bitmap) = region.dirty_pages() else {
+            continue;
+        };
+        let log = vm.get_dirty_log(slot, region.size());
+        for (index, word) in log.context("find the dirty pages")?.into_iter().enumerate() {
+            for bit in (0..64).filter(|bit| word >> bit & 1 == 1) {
+                bitmap.set_bit(64 * index + bit);
+            }
+        }
+    }
+    Ok(())
+}
+
+pub fn forget_dirty_pages(memory: &GuestMemoryMmap) {
+    for bitmap in memory.iter().filter_map(Region::dirty_pages) {
+        bitmap.reset();
+    }
+}
+
 #[expect(clippy::cast_possible_truncation, reason = "the host is x86-64")]
 pub fn to_usize(size: u64) -> usize {
     size as usize
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,10 +1,10 @@
 //! A file for a result. It is tried before the guest boots, so that no run is lost to a bad path.
 
-use std::fs::File;
-use std::io::{self, BufWriter, ErrorKind, Write};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use tallyvm::{Error, Result};
+use rustix::fs::Access;
+use tallyvm::{Error, OutputFile, Result};
 
 pub struct Destination(pub PathBuf);
 
@@ -12,24 +12,17 @@ impl Destination {
     /// It leaves the file as it is, or absent.
     pub fn new(path: &Path) -> Result<Self> {
         let destination = Self(path.into());
-        let tried = match File::options().append(true).open(path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => {
-                File::create_new(path).and_then(|_| std::fs::remove_file(path))
-            }
-            opened => opened.map(drop),
-        };
-        destination.explain(tried).and(Ok(destination))
+        destination.explain(try_out(path))?;
+        Ok(destination)
     }
 
+    /// If this fails, the file is as it was.
     pub fn write(&self, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
-        self.explain(
-            File::create(&self.0)
-                .map(BufWriter::new)
-                .and_then(|mut file| {
-                    fill(&mut file)?;
-                    file.flush()
-                }),
-        )
+        let written = OutputFile::create(&self.0).and_then(|mut file| {
+            fill(&mut file)?;
+            file.commit()
+        });
+        self.explain(written)
     }
 
     fn explain(&self, result: io::Result<()>) -> Result<()> {
@@ -37,4 +30,12 @@ impl Destination {
         result
             .map_err(|cause| Error::Config(format!("cannot write {path}: {cause}; choose another")))
     }
+}
+
+fn try_out(path: &Path) -> io::Result<()> {
+    // A file that is read-only could be replaced, but is meant to stay.
+    if path.is_file() {
+        rustix::fs::access(path, Access::WRITE_OK)?;
+    }
+    OutputFile::create(path).map(drop)
 }

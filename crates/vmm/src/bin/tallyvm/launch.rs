@@ -1,7 +1,9 @@
 //! What `run`, `stat` and `record` share: from flags to a running machine, and its exit code.
 
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use tallyvm::pmu::{self, Mode, Refusal, Request};
 use tallyvm::sandbox::Role;
@@ -13,6 +15,8 @@ use crate::overlap::{self, Written};
 use crate::streams::Stdin;
 use crate::supervisor::{Cause, Progress, Purpose, Supervisor};
 use crate::{TIMED_OUT, fail, notify, statistics, terminal};
+
+const DISK_PATIENCE: Duration = Duration::from_secs(10);
 
 /// What a subcommand wants of its program.
 pub struct Plan<'a> {
@@ -152,7 +156,7 @@ pub fn with_machine(
     let shared = (Arc::clone(&vm), Arc::clone(&supervisor.progress));
     let outcome = supervisor.run(purpose, arguments.timeout, || work(shared.0, shared.1));
     vm.stop();
-    let code = match outcome {
+    let mut code = match outcome {
         Ok(Ok(code)) => code,
         Ok(Err(cause)) => {
             // Dropping the machine would wait for its vCPUs.
@@ -168,14 +172,29 @@ pub fn with_machine(
     };
     if supervisor.progress.cause.get() == Some(&Cause::Timeout) && code == TIMED_OUT {
         notify_of_timeout(arguments, &vm, purpose);
-    } else {
-        // What has timed out may be a disk, which would then not answer.
-        arguments.devices.failed_disks(&vm).for_each(notify);
+    }
+    arguments.devices.failed_disks(&vm).for_each(notify);
+    if let Err(error) = sync_drives(&vm, &mut supervisor) {
+        // Dropping the machine would wait for a disk that has stalled.
+        std::mem::forget(Arc::clone(&vm));
+        let failure = fail(&error);
+        code = if code == 0 { failure } else { code };
     }
     if arguments.stats {
         statistics::print(&vm);
     }
     Ok(code)
+}
+
+/// A slow disk is waited for, unless the user has asked for an end.
+fn sync_drives(vm: &Vm, supervisor: &mut Supervisor) -> Result<()> {
+    loop {
+        match vm.stop_and_sync(DISK_PATIENCE) {
+            Err(Error::File { cause, .. })
+                if cause.kind() == ErrorKind::TimedOut && !supervisor.is_cut_short() => {}
+            result => return result,
+        }
+    }
 }
 
 fn notify_of_timeout(arguments: &Run, vm: &Vm, purpose: Purpose) {

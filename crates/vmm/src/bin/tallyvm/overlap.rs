@@ -81,3 +81,34 @@ fn identity(path: &Path) -> Option<Identity> {
     let directory = fs::canonicalize(path.parent()?).ok()?;
     Some(Identity::New(directory.join(path.file_name()?)))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_is_known_however_its_path_is_spelt() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = |name| directory.path().join(name);
+        fs::write(path("input"), "").unwrap();
+        fs::hard_link(path("input"), path("hard")).unwrap();
+        std::os::unix::fs::symlink("new", path("soft")).unwrap();
+        for (first, second, words) in [
+            ("new", "./new", "would overwrite --first"),
+            ("new", "soft", "would overwrite --first"),
+            ("new", "hard", "would overwrite the input"),
+            ("new", "other", ""),
+            ("/dev/null", "/dev/null", ""),
+        ] {
+            let (first, second) = (path(first), path(second));
+            let outputs = [
+                Written::new("--first", &first),
+                Written::new("--second", &second),
+            ];
+            match check(&outputs, &[&path("input")]) {
+                Ok(()) => assert_eq!(words, ""),
+                Err(error) => assert!(!words.is_empty() && error.to_string().contains(words)),
+            }
+        }
+    }
+}

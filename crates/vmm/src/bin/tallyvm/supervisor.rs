@@ -183,6 +183,11 @@ impl Supervisor {
         self.progress.is_program_running.load(Ordering::SeqCst)
     }
 
+    /// Whether there has been a timeout or a signal, during the work or since.
+    pub fn is_cut_short(&mut self) -> bool {
+        self.progress.cause.get().is_some() || self.signals.take().is_some()
+    }
+
     /// Gives work that was left behind a moment to remove its half-written files.
     pub fn linger(&mut self) {
         self.wait(Duration::from_millis(200));

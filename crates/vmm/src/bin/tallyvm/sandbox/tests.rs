@@ -135,3 +135,15 @@ fn a_panic_with_a_backtrace_is_no_violation() {
     let output = run_case("panic");
     assert!(output.status.success(), "{output:?}");
 }
+
+#[test]
+fn a_thread_may_sleep_and_be_confined_again() {
+    in_thread(|| {
+        confine(&[Role::Files, Role::Runner]).unwrap();
+        confine(&[Role::Runner, Role::Server]).unwrap();
+        thread::sleep(std::time::Duration::from_millis(1));
+        thread::spawn(|| ()).join().unwrap();
+        let refusal = fs::File::open("/").unwrap_err();
+        assert_eq!(refusal.kind(), io::ErrorKind::PermissionDenied);
+    });
+}

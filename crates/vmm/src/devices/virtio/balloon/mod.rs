@@ -201,7 +201,7 @@ impl Device for BalloonDevice {
             next = next.min(self.take_figures(queue, memory)?);
         }
         if let Some(queue) = queue_for(FEATURE_REPORTING) {
-            let release = |buffers: Buffers<'_>| pages::release_all(buffers.writable);
+            let release = |buffers: Buffers<'_>| pages::release_all(buffers.writable, memory);
             next = next.min(serve(&mut self.chain, queue, memory, release)?);
         }
         Ok(next)

@@ -1,6 +1,5 @@
 //! Gives pages of the guest's back to the host. They read as zeros afterwards.
 
-use rustix::mm::{Advice, madvise};
 use vm_memory::bitmap::BitmapSlice;
 use vm_memory::{GuestAddress, GuestMemoryBackend, VolatileSlice};
 
@@ -25,32 +24,31 @@ pub fn release_listed(mut list: Span<'_>, memory: &GuestMemoryMmap) {
     addresses.dedup();
     for run in addresses.chunk_by(|low, high| high - low == PAGE as u64) {
         if let Ok(pages) = memory.get_slice(GuestAddress(run[0]), run.len() * PAGE) {
-            release(pages);
+            release(pages, memory);
         }
     }
 }
 
-pub fn release_all(mut span: Span<'_>) {
+pub fn release_all(mut span: Span<'_>, memory: &GuestMemoryMmap) {
     while let Ok(pages) = span.take_front(usize::MAX) {
-        release(pages);
+        release(pages, memory);
     }
 }
 
-/// Releases the whole pages within `range`. If the host refuses, it only keeps them.
-fn release(range: VolatileSlice<'_, impl BitmapSlice>) {
-    let start = range.ptr_guard_mut().as_ptr();
-    let skipped = start.addr().wrapping_neg() % PAGE;
-    let length = range.len().saturating_sub(skipped) / PAGE * PAGE;
-    let start = start.wrapping_add(skipped).cast();
-    // SAFETY: the pages are the guest's, which it may change at any time, and they stay mapped.
-    _ = unsafe { madvise(start, length, Advice::LinuxDontNeed) };
+/// Releases the whole pages within `range`.
+fn release(range: VolatileSlice<'_, impl BitmapSlice>, memory: &GuestMemoryMmap) {
+    let start = range.ptr_guard().as_ptr().addr();
+    for region in memory.iter() {
+        let offset = start.wrapping_sub(region.as_ptr().addr());
+        if offset < region.size() {
+            region.discard(offset as u64..(offset + range.len()) as u64);
+        }
+    }
 }
 
 /// The host's khugepaged would otherwise fill the holes that single pages leave in huge ones.
 pub fn stop_making_huge(memory: &GuestMemoryMmap) {
     for region in memory.iter() {
-        let (start, length) = (region.as_ptr().cast(), region.size());
-        // SAFETY: the range is a mapping of ours, and this advice leaves its contents alone.
-        _ = unsafe { madvise(start, length, Advice::LinuxNoHugepage) };
+        region.use_huge_pages(false);
     }
 }
