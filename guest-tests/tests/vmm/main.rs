@@ -1,6 +1,7 @@
 //! The VMM, end to end. What needs no PMU and one vCPU runs on the AMD host, which is the quickest.
 
 mod boot;
+mod c_programs;
 mod commands;
 mod conversation;
 mod disks_and_networks;
@@ -10,10 +11,13 @@ mod firecracker;
 mod guest_images;
 mod host_side;
 mod hosts;
+mod interruptions;
 mod kernel_arguments;
 mod library;
+mod limits;
 mod measuring;
 mod nmi;
+mod profile_gaps;
 mod program;
 mod puppet;
 mod sandbox;

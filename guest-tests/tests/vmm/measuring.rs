@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::Value;
 use tallyvm_guest_tests::pmu::workload::LONG_LOOP_BRANCHES;
-use tallyvm_guest_tests::{Host, NO_THROTTLING, on_host, sh};
+use tallyvm_guest_tests::{Host, NO_THROTTLING, Ran, on_host, sh};
 
 #[test]
 fn stat_counts_repeats_and_holds_a_program_to_its_baseline() {
@@ -54,6 +54,32 @@ fn stat_counts_repeats_and_holds_a_program_to_its_baseline() {
 }
 
 #[test]
+fn stat_gives_no_wrong_count_in_silence() {
+    on_host(Host::patched().cpus(1), || {
+        let stat = "tallyvm stat --memory 96 -e instructions:u --json";
+        let piped = sh(&format!("seq 8000 | {stat} -r 3 --save base -- md5sum"));
+        let sums = Vec::from_iter(piped.stderr.lines());
+        assert!(
+            sums.len() == 3 && sums.iter().all(|it| *it == sums[0]),
+            "{piped:#?}"
+        );
+        assert_eq!(sums[0], sh("seq 8000 | md5sum").output().trim_end());
+
+        let gate = format!("seq 8000 | {stat} --baseline base");
+        let verdict = |ran: &Ran| ran.stdout.parse::<Value>().unwrap()["gate"]["passed"].clone();
+        let denied = sh(&format!("{gate} --pmu-deny instructions -- md5sum"));
+        assert!(denied.stderr.contains("counted nothing"), "{denied:#?}");
+        assert_eq!((denied.code, verdict(&denied)), (Some(123), false.into()));
+
+        let other = sh(&format!("{gate} -- true"));
+        assert!(other.stderr.contains("of another command"), "{other:#?}");
+        assert_eq!((other.code, verdict(&other)), (Some(0), true.into()));
+
+        sh("tallyvm record -o same --perf-data ./same -- true").says(125, &["would overwrite"]);
+    });
+}
+
+#[test]
 fn stat_says_when_emulated_counters_stand_in_and_keeps_the_programs_exit_code() {
     on_host(Host::emulated().cpus(1), || {
         let ran = sh("tallyvm stat -e branches:u -- sh -c 'echo out; exit 5'");
@@ -63,6 +89,15 @@ fn stat_says_when_emulated_counters_stand_in_and_keeps_the_programs_exit_code() 
                 && ran.stderr.ends_with("branches:u\n")
         );
     });
+}
+
+/// The instructions of Linux's PMI handler after it has restarted the counter.
+const MOST_AFTER_REARMING: u64 = 1000;
+
+fn events_in(stacks: &str, function: &str) -> u64 {
+    let lines = stacks.lines().map(|line| line.rsplit_once(' ').unwrap());
+    let within = lines.filter(|(stack, _)| stack.rsplit(';').next().unwrap().contains(function));
+    within.map(|(_, count)| count.parse::<u64>().unwrap()).sum()
 }
 
 #[test]
@@ -77,20 +112,11 @@ fn record_names_the_functions_of_a_child_and_the_kernel_and_perf_agrees() {
             "{ran:#?}"
         );
         let stacks = fs::read_to_string("stacks").unwrap();
-        let events_in = |function: &str| -> u64 {
-            let lines = stacks.lines().map(|line| line.rsplit_once(' ').unwrap());
-            let within =
-                lines.filter(|(stack, _)| stack.rsplit(';').next().unwrap().contains(function));
-            within
-                .map(|(_, weight)| weight.parse::<u64>().unwrap())
-                .sum()
-        };
-        let in_loop = events_in("branch_count::main");
-        // The end of each PMI's handler counts towards the next sample.
-        assert!(
-            in_loop.abs_diff(2 * LONG_LOOP_BRANCHES) <= 100_000,
-            "{stacks}"
-        );
+        let in_loop = events_in(&stacks, "branch_count::main");
+        // The end of each PMI's handler counts towards the next sample, so there can only be more.
+        let due = 2 * LONG_LOOP_BRANCHES;
+        let handlers = in_loop / 20_000 * MOST_AFTER_REARMING;
+        assert!((due..=due + handlers).contains(&in_loop), "{stacks}");
         assert!(
             stacks
                 .lines()
@@ -110,5 +136,10 @@ fn record_names_the_functions_of_a_child_and_the_kernel_and_perf_agrees() {
             in_loop / 20_000,
             "{by_perf}"
         );
+
+        // Without the handler's instructions, each sample stands for just its period.
+        sh("tallyvm record -e instructions:u -c 20000 --folded stacks -- branch-count").succeeds();
+        let stacks = fs::read_to_string("stacks").unwrap();
+        assert_eq!(events_in(&stacks, "branch_count::main"), due, "{stacks}");
     });
 }

@@ -1,8 +1,12 @@
 //! `tallyvm run -- PROGRAM` behaves as the program itself would.
 
-use std::fs;
+use std::io::{self, Read, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::Command;
+use std::time::Duration;
+use std::{fs, thread};
 
 use tallyvm_guest_tests::{Ran, in_lab, on_host, sh};
 
@@ -35,6 +39,32 @@ fn streams_and_exit_codes_are_the_programs_own() {
         );
         // The program leaves its endless input unread, and its reader goes away.
         sh("yes | (tallyvm run -- yes; echo $? >&2) | head -1").gives(0, "y\n", "141\n");
+    });
+}
+
+#[test]
+fn a_stream_may_be_a_socket_that_does_not_block() {
+    on_host(amd(), || {
+        let (mut ours, theirs) = UnixStream::pair().unwrap();
+        theirs.set_nonblocking(true).unwrap();
+        let theirs = OwnedFd::from(theirs);
+        let mut command = Command::new("tallyvm");
+        command.args([
+            "run",
+            "--",
+            "sh",
+            "-c",
+            "read size; head -c $size /dev/zero",
+        ]);
+        command.stdin(theirs.try_clone().unwrap()).stdout(theirs);
+        let mut child = command.spawn().unwrap();
+        drop(command);
+        writeln!(ours, "2000000").unwrap();
+        // It fills up meanwhile.
+        ours.read_exact(&mut [0]).unwrap();
+        thread::sleep(Duration::from_secs(1));
+        assert_eq!(io::copy(&mut ours, &mut io::sink()).unwrap(), 1_999_999);
+        assert!(child.wait().unwrap().success());
     });
 }
 

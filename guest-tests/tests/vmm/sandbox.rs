@@ -12,7 +12,7 @@ use tallyvm_guest_tests::pmu::workload::LONG_LOOP_BRANCHES;
 use tallyvm_guest_tests::{Host, Ran, on_host, sh};
 
 use crate::amd;
-use crate::library::status_field;
+use crate::library::{ask, script, shell_guest, status_field};
 use crate::shell::make_initrd_of;
 
 const USER: u32 = 1234;
@@ -45,10 +45,27 @@ fn every_thread_of_run_is_confined_unless_told_otherwise() {
             run.stdin.as_ref().unwrap().write_all(b"?").unwrap();
             run.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
             let names = threads(&run, flags.is_empty());
-            assert_eq!(names, ["tallyvm", "vcpu0", "vsock"]);
+            assert_eq!(names, ["tallyvm", "vcpu0", "vsock", "work"]);
             UnixStream::connect("v.sock").unwrap();
             assert!(run.wait().unwrap().success());
         }
+    });
+}
+
+#[test]
+fn the_thread_that_follows_a_spawned_command_is_confined() {
+    on_host(amd(), || {
+        let config = shell_guest().build().unwrap();
+        let vm = tallyvm::Vm::builder(&config).sandbox(true).start().unwrap();
+        ask(&vm, "mkfifo gate");
+        let command = script("cat gate > result").output("result");
+        let running = vm.spawn(&command).unwrap();
+        ask(&vm, "until test -e result; do :; done");
+        let thread = sh("grep -lx command /proc/$PPID/task/*/comm | cut -d/ -f5").output();
+        assert_eq!(status_field(thread.trim(), "Seccomp:"), "2");
+        ask(&vm, "echo through > gate");
+        assert!(running.wait().unwrap().status.success());
+        assert_eq!(fs::read_to_string("result").unwrap(), "through\n");
     });
 }
 

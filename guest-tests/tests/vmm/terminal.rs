@@ -9,7 +9,7 @@ use std::process::{Child, Command, ExitStatus};
 use rustix::process::{Pid, Signal};
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios;
-use tallyvm_guest_tests::on_host;
+use tallyvm_guest_tests::{Ran, on_host};
 
 use crate::amd;
 use crate::shell::make_initrd;
@@ -25,22 +25,33 @@ fn settings(terminal: &OwnedFd) -> String {
     format!("{:?}", termios::tcgetattr(terminal).unwrap())
 }
 
+/// Returns the keyboard and screen, and the terminal.
+fn open_terminal() -> (OwnedFd, OwnedFd) {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let controller = pty::openpt(flags).unwrap();
+    pty::unlockpt(&controller).unwrap();
+    let terminal = pty::ioctl_tiocgptpeer(&controller, flags).unwrap();
+    (controller, terminal)
+}
+
+/// Makes the command's standard input its controlling terminal.
+fn in_new_session(command: &mut Command) {
+    let take_terminal = || {
+        rustix::process::setsid()?;
+        Ok(rustix::process::ioctl_tiocsctty(std::io::stdin())?)
+    };
+    // SAFETY: the closure only makes system calls.
+    unsafe { command.pre_exec(take_terminal) };
+}
+
 impl Session {
     fn start(arguments: &[&str]) -> Self {
-        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-        let controller = pty::openpt(flags).unwrap();
-        pty::unlockpt(&controller).unwrap();
-        let terminal = pty::ioctl_tiocgptpeer(&controller, flags).unwrap();
+        let (controller, terminal) = open_terminal();
         let stream = || terminal.try_clone().unwrap();
         let mut command = Command::new("tallyvm");
         command.args(["run", "--initrd", "initrd"]).args(arguments);
         command.stdin(stream()).stdout(stream()).stderr(stream());
-        let take_terminal = || {
-            rustix::process::setsid()?;
-            Ok(rustix::process::ioctl_tiocsctty(std::io::stdin())?)
-        };
-        // SAFETY: the closure only makes system calls.
-        unsafe { command.pre_exec(take_terminal) };
+        in_new_session(&mut command);
         Self {
             keyboard_and_screen: controller.into(),
             settings: settings(&terminal),
@@ -111,5 +122,20 @@ fn the_terminal_is_restored_however_tallyvm_ends() {
             Some(124)
         );
         assert_eq!(Session::start(&["--pmu"]).end().code(), Some(125));
+    });
+}
+
+#[test]
+fn in_a_shells_background_it_leaves_the_keys_to_the_shell() {
+    on_host(amd(), || {
+        let (controller, terminal) = open_terminal();
+        rustix::io::write(&controller, b"typed\n").unwrap();
+        let script = "set -m; tallyvm stat -e page-faults -- sleep 1 2> /dev/null &
+            wait $!; echo $?; set +m; timeout 5 head -1";
+        let mut shell = Command::new("sh");
+        shell.args(["-c", script]);
+        shell.stdin(terminal.try_clone().unwrap()).stderr(terminal);
+        in_new_session(&mut shell);
+        Ran::of(&mut shell).gives(0, "0\ntyped\n", "");
     });
 }

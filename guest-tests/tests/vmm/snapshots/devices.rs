@@ -60,13 +60,13 @@ fn take_diffs(vm: &Vm) {
     assert!(refusal("state", "full").contains("merge the diffs"));
     Snapshot::merge("full", "diff", "memory").unwrap();
 
-    // But for the stamps, and the little that a settling vCPU writes, nothing has changed since.
+    // Only the marks in the BIOS area tell the two apart.
     vm.snapshot("again.state", "again").unwrap();
     assert!(refusal("state", "again").contains("another snapshot's"));
     let [merged, again] = ["memory", "again"].map(|path| fs::read(path).unwrap());
     let pages = merged.chunks(4096).zip(again.chunks(4096)).enumerate();
     let differing = Vec::from_iter(pages.filter(|(_, (a, b))| a != b).map(|(index, _)| index));
-    assert!(differing.len() <= 2 + 3, "{differing:x?}");
+    assert_eq!(differing, [0xd1, 0xd2, 0xd4, 0xd5, 0xd6], "{differing:x?}");
 }
 
 fn check_clone(clone: &Vm) {

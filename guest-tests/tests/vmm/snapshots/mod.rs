@@ -4,3 +4,4 @@ mod cost;
 mod devices;
 mod format;
 mod sampling;
+mod storage;
