@@ -123,7 +123,7 @@ fn unflushed_writes_to_a_writeback_drive_are_synced_when_the_machine_ends() {
 #[test]
 fn a_last_sync_is_tried_even_after_a_failed_flush_and_its_failure_is_told() {
     let mut rig = Rig::new(FLUSH, |_| ());
-    rig.plainly(&write(0, 9), 0);
+    observe(&mut rig, &write(0, 9), NOTHING);
     let flush = header(VIRTIO_BLK_T_FLUSH, 0);
     observe(&mut rig, &flush, (SYS_fdatasync, libc::EIO));
     let (syncs, outcome) = end(&rig, || Answer::Fail(libc::ENOSPC));
