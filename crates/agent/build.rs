@@ -9,17 +9,40 @@ use std::process::Command;
 fn main() {
     println!("cargo::rerun-if-changed=src");
     println!("cargo::rustc-check-cfg=cfg(executable)");
-    let variable = |name| env::var(name).expect("Cargo sets this for build scripts");
+    let protocol = format!("{}/src/lib.rs", variable("DEP_TALLYVM_PROTOCOL_DIRECTORY"));
+    compile(&[
+        &protocol,
+        "--crate-type=rlib",
+        "--crate-name=tallyvm_protocol",
+    ]);
+    compile(&[
+        "src/lib.rs",
+        "--crate-type=bin",
+        "--crate-name=agent",
+        "--extern=tallyvm_protocol",
+        "-Clto",
+    ]);
+}
 
+fn variable(name: &str) -> String {
+    env::var(name).expect("Cargo sets this for build scripts")
+}
+
+fn compile(arguments: &[&str]) {
     let mut rustc = Command::new(variable("RUSTC"));
     rustc
-        .args(["src/lib.rs", "--crate-type=bin", "--crate-name=agent"])
+        .args(arguments)
         .args(["--edition=2024", "--cfg=executable", "--cap-lints=allow"])
-        .args(["-Copt-level=s", "-Clto", "-Ccodegen-units=1"])
+        .args(["-Copt-level=s", "-Ccodegen-units=1"])
         .args(["-Cpanic=abort", "-Cstrip=symbols"])
         .args(["-Ctarget-feature=+crt-static", "-Crelocation-model=static"])
         .args(["--target", &variable("TARGET")])
-        .args(["--out-dir", &variable("OUT_DIR")]);
+        .args([
+            "--out-dir",
+            &variable("OUT_DIR"),
+            "-L",
+            &variable("OUT_DIR"),
+        ]);
     if let Ok(linker) = env::var("RUSTC_LINKER") {
         rustc.arg(format!("-Clinker={linker}"));
     }

@@ -13,13 +13,13 @@ mod memory;
 mod mounts;
 mod network;
 mod perf;
-pub mod protocol;
 mod request;
 mod setup;
 mod sys;
 mod vsock;
 
 pub use init::main;
+pub use tallyvm_protocol as protocol;
 
 /// The agent as a static executable, whose entry point is [`main`].
 #[cfg(not(executable))]

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, Shutdown};
-use tallyvm_agent::protocol::{self, Kind};
+use tallyvm_protocol::{self as protocol, Kind};
 
 use super::Signaller;
 use super::deadline::{Deadline, Expired};

@@ -5,7 +5,7 @@ use std::path::{self, Path, PathBuf};
 use std::process::ExitStatus;
 use std::time::Duration;
 
-use tallyvm_agent::protocol::Kind;
+use tallyvm_protocol::Kind;
 
 use super::call::Frame;
 use super::event::{Count, Event, MAX_EVENTS, Sampling};

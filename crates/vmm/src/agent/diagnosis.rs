@@ -1,6 +1,6 @@
 //! Says why a guest has stopped answering, from what its console shows.
 
-use tallyvm_agent::protocol::CONSOLE_PREFIX;
+use tallyvm_protocol::CONSOLE_PREFIX;
 
 use crate::error::OUT_OF_MEMORY;
 use crate::lifecycle::Exit;

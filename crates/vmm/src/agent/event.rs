@@ -4,7 +4,7 @@ use std::slice;
 use std::time::Duration;
 
 use perf_event_open_sys::bindings::{self as perf, perf_event_attr};
-use tallyvm_agent::protocol::Kind;
+use tallyvm_protocol::Kind;
 
 use crate::error::{Error, Result};
 use crate::profile;

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::path::Path;
 
-use tallyvm_agent::protocol::{Kind, MAX_PAYLOAD};
+use tallyvm_protocol::{Kind, MAX_PAYLOAD};
 
 use super::call::Call;
 use crate::Vm;

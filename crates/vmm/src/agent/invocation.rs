@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::process::ExitStatus;
 use std::time::Duration;
 
-use tallyvm_agent::protocol::Kind;
+use tallyvm_protocol::Kind;
 
 use super::call::Call;
 use super::event::Event;

@@ -18,7 +18,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
-use tallyvm_agent::protocol::{Kind, SEED_SIZE};
+use tallyvm_protocol::{Kind, SEED_SIZE};
 
 pub use command::{Command, Output};
 pub use event::{Count, Sampling};

@@ -7,7 +7,7 @@ use std::sync::mpsc;
 use std::task::{self, Poll, Wake, Waker};
 use std::{fs, thread};
 
-use tallyvm_agent::protocol;
+use tallyvm_protocol as protocol;
 
 use super::exercise::{exercise, hear, invoke};
 use super::*;

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use cpio::newc::{self, Builder};
-use tallyvm_agent::protocol::SETUP;
+use tallyvm_protocol::SETUP;
 
 use super::AGENT_PATH;
 use crate::error::{Context, Error, Result};

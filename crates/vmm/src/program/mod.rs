@@ -5,7 +5,6 @@
 
 mod archive;
 mod bundle;
-mod frames;
 pub(crate) mod libraries;
 pub(crate) mod modules;
 mod resolver;
@@ -16,9 +15,9 @@ pub(crate) mod shebang;
 use std::path::{Path, PathBuf};
 
 pub use archive::Archive;
-pub use frames::Frames;
 pub use modules::InstalledKernel;
 pub use setup::Contents;
+pub use tallyvm_protocol::Frames;
 
 use crate::Error;
 

@@ -7,13 +7,13 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use tallyvm_agent::protocol::{HOST_FILES, Kind};
+use tallyvm_protocol::{HOST_FILES, Kind};
 
+use super::Frames;
 use super::archive::MOUNT_POINTS;
 use super::bundle::{
     Bundle, LAST_LIBRARY_DIRECTORIES, STANDARD_PATH, search_list, standard_environment,
 };
-use super::frames::Frames;
 use super::setup::add_places;
 use crate::Drive;
 use crate::error::{Error, Result};

@@ -4,7 +4,7 @@ use std::env;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
-use tallyvm_agent::protocol::Kind;
+use tallyvm_protocol::Kind;
 
 use super::bundle::Bundle;
 use super::{Archive, Frames, is_named_like_perf, resolver, root_disk};

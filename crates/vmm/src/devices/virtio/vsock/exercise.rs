@@ -7,7 +7,7 @@ use std::net::Shutdown;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 
-use tallyvm_agent::protocol::PORT;
+use tallyvm_protocol::PORT;
 use tempfile::TempDir;
 use vm_memory::ByteValued;
 

@@ -70,7 +70,7 @@ fn the_guest_calls_the_socket_named_for_the_port() {
 
 #[test]
 fn a_call_to_the_agent_waits_for_its_knock_and_gets_no_line() {
-    let (mut rig, port) = (Rig::new(), tallyvm_agent::protocol::PORT);
+    let (mut rig, port) = (Rig::new(), tallyvm_protocol::PORT);
     assert_eq!(rig.replies(), []);
     rig.send(
         header(

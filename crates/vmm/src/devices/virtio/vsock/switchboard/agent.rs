@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 
 use rustix::event::epoll;
-use tallyvm_agent::protocol::PORT;
+use tallyvm_protocol::PORT;
 
 use super::{Connection, INPUT, Ports, Switchboard, token};
 

@@ -1,34 +1,4 @@
-//! What the host and the agent say to each other.
-//!
-//! The agent first obeys the frames in the file [`SETUP`]. It then listens on [`PORT`], and says so
-//! by calling the host's port of that number, which refuses. Each call of the host's is one
-//! request, answered first with [`Kind::Hello`]. Hanging up cancels it.
-//!
-//! A frame is one byte of kind, the payload's length in four little-endian bytes, and the payload.
-//! Snapshots hold agents of earlier releases, so a kind keeps its number and its meaning.
-
-use std::io::{self, Read, Write};
-
-/// This agent's version. The first sent none, and the kinds that it lacks say "since version 2".
-pub const VERSION: u32 = 2;
-
-/// The agent's vsock port.
-pub const PORT: u32 = 1024;
-
-/// The file of the initramfs that describes the guest.
-pub const SETUP: &str = "/.tallyvm-setup";
-
-/// The size of the seed in [`Kind::Refresh`].
-pub const SEED_SIZE: usize = 32;
-
-/// The longest payload: Linux's limit on one argument of a program.
-pub const MAX_PAYLOAD: usize = 128 << 10;
-
-/// Where the initramfs stays in view after [`Kind::SwitchRoot`]. A disk need have no place for it.
-pub const HOST_FILES: &str = "/dev/host";
-
-/// Starts each line that the agent writes to the console.
-pub const CONSOLE_PREFIX: &str = "tallyvm-agent: ";
+//! The kinds of frames, and their numbers on the wire.
 
 /// Declares [`Kind`] together with the table that decodes it.
 macro_rules! kinds {
@@ -39,7 +9,7 @@ macro_rules! kinds {
             $($(#[$doc])* $name = $number,)*
         }
 
-        const KINDS: &[Kind] = &[$(Kind::$name,)*];
+        pub const KINDS: &[Kind] = &[$(Kind::$name,)*];
     };
 }
 
@@ -101,7 +71,7 @@ kinds! {
     /// From either: bytes of that file. No bytes mean its end.
     FileData = 23,
 
-    /// From the agent: it has taken the call. Since version 2, its [`VERSION`] as four
+    /// From the agent: it has taken the call. Since version 2, its [`VERSION`](crate::VERSION) as four
     /// little-endian bytes.
     Hello = 24,
     /// From the agent: a request that has no other answer is fulfilled. From the host: the request
@@ -146,48 +116,4 @@ kinds! {
     MaxFileSize = 40,
     /// In the setup, since version 2: the lines for `/etc/resolv.conf`.
     Resolver = 41,
-}
-
-/// Writes one frame, with one call so that it travels in as few packets as it can.
-pub fn send(mut to: impl Write, kind: Kind, payload: &[u8]) -> io::Result<()> {
-    let length = u32::try_from(payload.len()).map_err(io::Error::other)?;
-    to.write_all(&[&[kind as u8][..], &length.to_le_bytes(), payload].concat())
-}
-
-/// Reads one frame. An unknown kind or an oversized payload is [`io::ErrorKind::InvalidData`].
-pub fn receive(mut from: impl Read) -> io::Result<(Kind, Vec<u8>)> {
-    let mut header = [0; 5];
-    from.read_exact(&mut header)?;
-    let [kind, length @ ..] = header;
-    let length = u32::from_le_bytes(length) as usize;
-    match KINDS.iter().find(|&&known| known as u8 == kind) {
-        Some(&kind) if length <= MAX_PAYLOAD => {
-            let mut payload = vec![0; length];
-            from.read_exact(&mut payload)?;
-            Ok((kind, payload))
-        }
-        _ => Err(io::ErrorKind::InvalidData.into()),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_kind_survives_the_wire() {
-        for &kind in KINDS {
-            let mut wire = Vec::new();
-            send(&mut wire, kind, b"a\0\xff").unwrap();
-            assert_eq!(receive(&wire[..]).unwrap(), (kind, b"a\0\xff".to_vec()));
-        }
-    }
-
-    #[test]
-    fn oversized_and_unknown_frames_are_refused_by_their_header() {
-        for header in [[0, 0xff, 0xff, 0xff, 0xff], [0xff, 0, 0, 0, 0]] {
-            let error = receive(&header[..]).unwrap_err();
-            assert_eq!(error.kind(), io::ErrorKind::InvalidData);
-        }
-    }
 }
