@@ -4,7 +4,9 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use crate::{Exit, pmu};
+use tallyvm_vpmu as pmu;
+
+use crate::exit::Exit;
 
 /// The result of this crate's fallible functions.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -13,7 +15,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub(crate) const OUT_OF_MEMORY: &str =
     "it ran out of memory, which also holds its files; give the guest more";
 
-/// A failure. Its message names the cause and, where there is one, the remedy.
+/// A failure. Its message names the cause and, where there is one, the remedy. If the operating
+/// system gave the cause, that error is also its [`source`](std::error::Error::source).
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant's message explains its fields")]
@@ -28,6 +31,7 @@ pub enum Error {
     File {
         action: &'static str,
         path: PathBuf,
+        #[source]
         cause: io::Error,
     },
 
@@ -49,7 +53,7 @@ pub enum Error {
 
     /// `/dev/kvm` cannot be opened.
     #[error("cannot open /dev/kvm: {0}{remedy}", remedy = kvm_remedy(.0))]
-    Kvm(io::Error),
+    Kvm(#[source] io::Error),
 
     /// A network interface cannot have its tap.
     #[error(
@@ -57,7 +61,7 @@ pub enum Error {
         tap_remedy(name, cause)
     )]
     #[non_exhaustive]
-    Tap { name: String, cause: io::Error },
+    Tap { name: String, #[source] cause: io::Error },
 
     /// The host cannot give the PMU that was asked for, or setting it up failed.
     #[error(transparent)]
@@ -68,6 +72,7 @@ pub enum Error {
     #[non_exhaustive]
     System {
         action: &'static str,
+        #[source]
         cause: io::Error,
     },
 
@@ -76,7 +81,7 @@ pub enum Error {
         "cannot enter the sandbox: {0}; use a host kernel with CONFIG_SECCOMP_FILTER, \
          or do without the sandbox"
     )]
-    Sandbox(io::Error),
+    Sandbox(#[source] io::Error),
 
     /// The program does not exist, on the host or in the guest.
     #[error("{}: program not found; give its path, or a name on PATH", .0.display())]
@@ -98,7 +103,7 @@ pub enum Error {
     /// The guest's kernel will not count or sample an event.
     #[error("the guest cannot count {event}: {cause}; {}", count_remedy(cause))]
     #[non_exhaustive]
-    CannotCount { event: String, cause: io::Error },
+    CannotCount { event: String, #[source] cause: io::Error },
 
     /// A file in the guest cannot be read or written.
     #[error("cannot {action} the guest's {}: {cause}{}", path.display(), guest_file_remedy(cause))]
@@ -106,6 +111,7 @@ pub enum Error {
     GuestFile {
         action: &'static str,
         path: PathBuf,
+        #[source]
         cause: io::Error,
     },
 
@@ -135,9 +141,40 @@ impl Error {
         }
     }
 
+    pub(crate) fn snapshot(path: &Path, problem: impl Into<String>) -> Self {
+        Self::Snapshot {
+            path: path.into(),
+            problem: problem.into(),
+        }
+    }
+
     pub(crate) fn no_device(kind: &str, id: &str, ids: &[&String]) -> Self {
         Self::Config(format!("this VM has no {kind} {id:?}; it has {ids:?}"))
     }
+}
+
+impl From<tallyvm_bundle::Error> for Error {
+    fn from(error: tallyvm_bundle::Error) -> Self {
+        use tallyvm_bundle::Error as Bundle;
+        match error {
+            Bundle::Invalid(message) => Self::Config(message),
+            Bundle::File { action, path, cause } => Self::File { action, path, cause },
+            Bundle::System { action, cause } => Self::System { action, cause },
+            Bundle::ProgramNotFound(program) => Self::ProgramNotFound(program),
+            Bundle::ProgramCannotRun { program, problem } => Self::ProgramCannotRun { program, problem },
+        }
+    }
+}
+
+impl From<tallyvm_perf::Error> for Error {
+    fn from(error: tallyvm_perf::Error) -> Self {
+        Self::Config(error.to_string())
+    }
+}
+
+/// Refuses a setting.
+pub(crate) fn invalid<T>(message: String) -> Result<T> {
+    Err(Error::Config(message))
 }
 
 /// What to do if the call has met one of the process's limits.
@@ -219,4 +256,30 @@ impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
 /// Makes a guest's words safe to print: it must not send the user's terminal commands.
 pub(crate) fn printable(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).replace(|c: char| c.is_control() && c != '\n', "")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::error::Error as _;
+
+    use super::*;
+
+    #[test]
+    fn the_systems_error_is_in_the_message_and_is_the_source() {
+        let cause = || io::Error::from_raw_os_error(libc::EIO);
+        let (name, path) = (String::from("a"), Path::new("a"));
+        for error in [
+            Err::<(), _>(cause()).context("act").unwrap_err(),
+            Err::<(), _>(cause()).file_context("act", path).unwrap_err(),
+            Error::Kvm(cause()),
+            Error::Sandbox(cause()),
+            Error::Tap { name: name.clone(), cause: cause() },
+            Error::CannotCount { event: name, cause: cause() },
+            Error::GuestFile { action: "act", path: path.into(), cause: cause() },
+        ] {
+            assert!(error.to_string().contains(&cause().to_string()), "{error}");
+            let source = error.source().unwrap().downcast_ref::<io::Error>();
+            assert_eq!(source.unwrap().raw_os_error(), Some(libc::EIO));
+        }
+    }
 }

@@ -8,15 +8,12 @@ use std::os::fd::AsRawFd;
 
 use rustix::fs::MemfdFlags;
 
-use crate::devices::keyboard::Keyboard;
-use crate::elf::Elf;
-use crate::program::libraries::{Place, SearchPath, parse_cache};
-use crate::program::shebang::Shebang;
-use crate::x86::cmdline::Cmdline;
-use crate::x86::kernel::Kernel;
-use crate::x86::{layout, memory};
+use crate::arch::x86::{Cmdline, Kernel, layout};
+use crate::devices::legacy::Keyboard;
+use crate::memory::{self, Anonymous};
+use crate::sys::MIB;
 
-pub use crate::agent::exercise::exercise as agent;
+pub use crate::client::exercise::exercise as agent;
 pub use crate::devices::virtio::balloon::exercise::exercise as balloon;
 pub use crate::devices::virtio::block::exercise::exercise as block;
 pub use crate::devices::virtio::entropy::exercise::exercise as entropy;
@@ -31,7 +28,8 @@ pub fn kernel(input: &[u8]) {
         return;
     };
     assert!(kernel.entry >= layout::KERNEL_START && kernel.end <= layout::RAMDISK_LIMIT);
-    _ = kernel.load(&memory::allocate(kernel.end.next_multiple_of(layout::MIB), false).unwrap());
+    let ranges = layout::ram_ranges(kernel.end.next_multiple_of(MIB));
+    _ = kernel.load(&memory::map(ranges, &Anonymous, false).unwrap());
 
     let arguments = String::from_utf8_lossy(&input[input.len().saturating_sub(64)..]);
     let cmdline = Cmdline {
@@ -45,23 +43,14 @@ pub fn kernel(input: &[u8]) {
 
 /// Reads the input as a program, as a script, as lists of modules and symbols, and as the loader's cache.
 pub fn program(input: &[u8]) {
-    if let Ok(Some(elf)) = Elf::read(&file_with(input))
-        && let Ok(needs) = elf.needs()
-    {
-        SearchPath::default().of_dependency(&needs, &Place::same("/"));
-    }
-    crate::program::modules::load_order(&String::from_utf8_lossy(input), &["a", "b_c"]);
+    tallyvm_bundle::fuzzing::program(input);
     #[cfg(feature = "flame-graph")]
-    crate::profile::exercise_symbols(input);
-    if let Some(script) = Shebang::parse(input) {
-        assert!(!(script.interpreter.as_os_str().as_encoded_bytes()).contains(&b'\n'));
-    }
-    assert!(parse_cache(input).is_none_or(|cache| cache.len() <= input.len() / 24));
+    tallyvm_perf::fuzzing::symbols(input);
 }
 
 /// Reads the input as KVM's statistics file.
 pub fn statistics(input: &[u8]) {
-    let offsets = crate::pmu::fuzzing::value_offsets(&file_with(input));
+    let offsets = tallyvm_vpmu::fuzzing::value_offsets(&file_with(input));
     assert!(offsets.map_or(0, |offsets| offsets.len()) <= input.len() / 16);
 }
 

@@ -17,7 +17,7 @@
 //! # Ok::<(), tallyvm::Error>(())
 //! ```
 //!
-//! Counts and profiles come from inside the guest, so they cannot be used to bill a hostile one.
+//! The guest reports its counts and profiles itself, and can lie. Do not use them for billing.
 //!
 //! # Features
 //!
@@ -31,52 +31,46 @@
 //! The library has no global state, never exits the process, and does not touch the terminal.
 //! It installs no signal handler. To interrupt a vCPU it sends `SIGSTKFLT` to that vCPU's thread.
 //! A machine's threads keep signals blocked, so a handler of yours never runs on one of them.
+//!
+//! It reads the working directory and `PATH` only to find a program or a file that you have named.
+//! It logs through the [`log`] facade, and only from the threads that call it.
 
 #![warn(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
 
-mod agent;
+mod arch;
+mod client;
 mod config;
-mod control;
 mod devices;
-mod elf;
 mod error;
-mod extents;
+mod exit;
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
 pub mod fuzzing;
-mod host;
-mod input;
-mod lifecycle;
+mod memory;
 mod output;
-mod placement;
-mod profile;
-mod program;
-mod random;
+mod runtime;
 pub mod sandbox;
-mod signals;
 mod snapshot;
-mod vcpu;
+mod sys;
 mod vm;
-mod x86;
 
-pub use agent::{Command, Count, Output, Running, Sampling, Signaller};
+pub use arch::x86::DEFAULT_BOOT_ARGS;
+pub use client::{Command, Output, Profile, Running, Signaller};
 pub use config::{
-    Balloon, Cache, Config, ConfigBuilder, Drive, Entropy, Interface, Ipv4Settings, MacAddress,
-    Machine, RateLimit, TokenBucket, Vsock,
+    Balloon, Cache, ConfigBuilder, Drive, Entropy, Interface, Ipv4Settings, MacAddress, Machine,
+    RateLimit, TokenBucket, Vsock,
 };
-pub use devices::virtio::{
-    BalloonStatistics, DriveStatistics, EntropyStatistics, InterfaceStatistics, Traffic,
-    VsockStatistics,
-};
+pub use devices::virtio::balloon::BalloonStatistics;
+pub use devices::virtio::block::DriveStatistics;
+pub use devices::virtio::entropy::EntropyStatistics;
+pub use devices::virtio::net::{InterfaceStatistics, Traffic};
+pub use devices::virtio::vsock::VsockStatistics;
 pub use error::{Error, Result};
-pub use host::{guest_counters, nmi_verdict, probe};
-pub use lifecycle::Exit;
+pub use exit::Exit;
 pub use output::OutputFile;
-pub use profile::Profile;
-#[cfg(feature = "flame-graph")]
-pub use profile::Stacks;
-pub use program::InstalledKernel;
 pub use snapshot::Snapshot;
+#[cfg(feature = "flame-graph")]
+pub use tallyvm_perf::Stacks;
+pub use tallyvm_perf::{Count, Sampling};
 pub use tallyvm_vpmu as pmu;
-pub use vm::{Vcpu, Vm, VmBuilder};
-pub use x86::cmdline::DEFAULT_BOOT_ARGS;
+pub use vm::{Config, InstalledKernel, Vcpu, Vm, VmBuilder, guest_counters, nmi_verdict, probe};

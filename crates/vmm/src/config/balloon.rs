@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::invalid;
-use crate::error::Result;
+use crate::error::{Result, invalid};
 
 /// Firecracker's limit.
 const LONGEST_INTERVAL: Duration = Duration::from_secs(u16::MAX as u64);

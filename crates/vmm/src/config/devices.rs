@@ -3,9 +3,11 @@
 use std::collections::BTreeSet;
 use std::fmt::Display;
 
-use super::{Drive, Interface, invalid};
-use crate::error::Result;
-use crate::x86::layout::MAX_VIRTIO_DEVICES;
+use super::{Drive, Interface};
+use crate::error::{Result, invalid};
+
+/// Each needs an interrupt of its own.
+pub const MAX_VIRTIO_DEVICES: usize = 19;
 
 pub fn check_count(count: usize) -> Result<()> {
     if count > MAX_VIRTIO_DEVICES {

@@ -4,9 +4,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::{RateLimit, invalid};
-use crate::devices::virtio::Disk;
-use crate::error::Result;
+use super::RateLimit;
+use crate::error::{Result, invalid};
 
 /// A file or a block device of the host's, which the guest sees as a virtio disk.
 ///
@@ -62,8 +61,7 @@ impl Drive {
         }
     }
 
-    /// Checks the settings, and that the file can be opened, as building a configuration will.
-    pub fn check(&self) -> Result<()> {
+    pub(crate) fn check_values(&self) -> Result<()> {
         // It becomes one word of the kernel's command line.
         let is_word =
             |text: &str| !text.is_empty() && text.chars().all(|c| c.is_ascii_graphic() && c != '"');
@@ -72,11 +70,11 @@ impl Drive {
                 "{uuid:?} is not a partition's UUID; give one as blkid shows it, such as 0eaa91a0-01"
             ));
         }
-        Disk::open(&self.path, self.read_only).map(drop)
+        Ok(())
     }
 
     /// What tells Linux to mount it as the root.
-    pub(super) fn root_arguments(&self) -> String {
+    pub(crate) fn root_arguments(&self) -> String {
         let mode = if self.read_only { "ro" } else { "rw" };
         match &self.partuuid {
             Some(uuid) => format!("root=PARTUUID={uuid} {mode}"),

@@ -6,9 +6,8 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use super::{RateLimit, invalid};
-use crate::devices::virtio::Tap;
-use crate::error::{Error, Result};
+use super::RateLimit;
+use crate::error::{Error, Result, invalid};
 
 /// The least that IPv4 allows.
 const MIN_MTU: u16 = 68;
@@ -78,12 +77,6 @@ impl Interface {
             Some(mtu @ ..MIN_MTU) => invalid(format!("an MTU is at least {MIN_MTU}, not {mtu}")),
             _ => Ok(()),
         }
-    }
-
-    /// Checks the settings, and that this process can attach to the tap, which it lets go again.
-    pub fn probe(&self) -> Result<()> {
-        self.check()?;
-        Tap::open(&self.tap).map(drop)
     }
 }
 

@@ -3,11 +3,10 @@
 use rustix::thread::CpuSet;
 use serde::{Deserialize, Serialize};
 
-use super::{Balloon, Drive, Entropy, Interface, Vsock, devices, invalid};
-use crate::error::{Error, Result};
-use crate::pmu;
-use crate::x86::Chipset;
-use crate::x86::layout::MIB;
+use super::{Balloon, Chipset, Drive, Entropy, Interface, Vsock, devices};
+use crate::error::{Error, Result, invalid};
+use tallyvm_vpmu as pmu;
+use crate::sys::MIB;
 
 const MAX_CPUS: u8 = 32;
 const MAX_MEMORY_MIB: u64 = 4 << 20;

@@ -1,14 +1,11 @@
 //! The socket device's settings.
 
-use std::fs;
 use std::path::PathBuf;
 
 use rustix::net::SocketAddrUnix;
 use serde::{Deserialize, Serialize};
 
-use super::invalid;
-use crate::devices::virtio::VsockDevice;
-use crate::error::{Context, Result};
+use crate::error::{Result, invalid};
 
 /// Streams between the guest's `AF_VSOCK` sockets and Unix sockets on the host, by Firecracker's
 /// protocol.
@@ -51,13 +48,6 @@ impl Vsock {
             ));
         }
         Ok(())
-    }
-
-    /// Checks the values, and that this process can listen at the path, which it leaves free.
-    pub fn probe(&self) -> Result<()> {
-        self.check()?;
-        VsockDevice::new(Some(self), false)?;
-        fs::remove_file(&self.uds_path).file_context("remove the socket", &self.uds_path)
     }
 }
 

@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use tempfile::TempPath;
 
 use super::target::directory_of;
-use crate::signals::Deferred;
+use crate::sys::signals::Deferred;
 
 /// It has no name while it is written, so that nothing is left however the process ends. Where
 /// that cannot be done it has a hidden one, and its thread's signals wait until that is gone.

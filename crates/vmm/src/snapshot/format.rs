@@ -1,43 +1,22 @@
 //! The state file: a header, and then [`State`] as CBOR.
-//!
-//! The names of the fields in `State`, and in all that it holds, are the format. A new field needs
-//! a default, and any other change a new version, with a way to read the old one.
 
 use std::cmp::Ordering;
 use std::io::{self, Read};
 use std::path::Path;
 
-use serde::{Deserialize, Serialize};
+use serde::de::DeserializeOwned;
+use tallyvm_bundle::Input;
 
-use super::lineage::Stamp;
-use super::refuse;
-use crate::Machine;
-use crate::devices::LegacyState;
-use crate::devices::virtio::{TransportState, VsockState};
-use crate::error::{Result, printable};
-use crate::input::Input;
-use crate::x86::memory::to_usize;
-use crate::x86::{ChipState, Processor, VcpuState};
+use super::state::State;
+use super::version_1::StateV1;
+use crate::error::{Error, Result, printable};
+use crate::sys::to_usize;
 
 /// Three little-endian words of 32 bits follow: the version, the size of the rest, and its CRC-32.
 const MAGIC: [u8; 8] = *b"TALLYVM\0";
 pub const VERSION: u32 = 2;
 /// The largest machine takes less than half of this.
 const MAX_SIZE: u64 = 1 << 20;
-
-#[derive(Deserialize, Serialize)]
-pub struct State {
-    pub machine: Machine,
-    /// Random bytes that are in the memory too: those of the last full snapshot, and of this one.
-    pub stamps: [Stamp; 2],
-    pub processor: Processor,
-    pub vcpus: Vec<VcpuState>,
-    pub chips: ChipState,
-    pub legacy: LegacyState,
-    /// In the order of their slots.
-    pub virtio: Vec<TransportState>,
-    pub vsock: Option<VsockState>,
-}
 
 pub fn encode(state: &State) -> io::Result<Vec<u8>> {
     let mut body = Vec::new();
@@ -56,11 +35,10 @@ pub fn read(path: &Path) -> Result<(u32, State)> {
     let input = Input::check(path, "read the snapshot")?;
     let mut bytes = Vec::with_capacity(to_usize(input.size.min(MAX_SIZE)));
     input.explain(input.open()?.take(MAX_SIZE).read_to_end(&mut bytes))?;
-    decode(&bytes).map_err(|problem| refuse(path, problem))
+    decode(&bytes).map_err(|problem| Error::snapshot(path, problem))
 }
 
 fn decode(bytes: &[u8]) -> Result<(u32, State), String> {
-    let damaged = |how: &str| format!("it is damaged ({how}); copy it again, or take a new one");
     let truncated = || format!("it is truncated, at {} bytes; copy it again", bytes.len());
     if !MAGIC.starts_with(&bytes[..bytes.len().min(MAGIC.len())]) {
         return Err(
@@ -83,17 +61,26 @@ fn decode(bytes: &[u8]) -> Result<(u32, State), String> {
         (false, Ordering::Less) => return Err(truncated()),
         _ => return Err(damaged("its checksum or its size is wrong")),
     }
-    // Room for the largest of KVM's structures.
-    let state: State = ciborium::de::from_reader_with_buffer(body, &mut [0; 8192])
-        .map_err(|error| damaged(&printable(error.to_string().as_bytes())))?;
-    let machine = &state.machine;
-    machine
-        .check()
-        .map_err(|error| damaged(&error.to_string()))?;
-    if state.vcpus.len() != machine.cpus as usize || state.virtio.len() != machine.device_count() {
+    let state = match version {
+        1 => parse::<StateV1>(body)?.upgrade(),
+        _ => Some(parse(body)?),
+    };
+    let Some(state) = state.filter(State::is_consistent) else {
         return Err(damaged("its parts do not agree"));
-    }
+    };
+    let checked = state.machine.check();
+    checked.map_err(|error| damaged(&error.to_string()))?;
     Ok((version, state))
+}
+
+fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, String> {
+    // The buffer must hold the largest of KVM's structures.
+    ciborium::de::from_reader_with_buffer(body, &mut [0; 8192])
+        .map_err(|error| damaged(&printable(error.to_string().as_bytes())))
+}
+
+fn damaged(how: &str) -> String {
+    format!("it is damaged ({how}); copy it again, or take a new one")
 }
 
 /// No file, even one with a true checksum, is the end of the process.

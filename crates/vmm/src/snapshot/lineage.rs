@@ -16,8 +16,9 @@ use std::os::unix::fs::FileExt;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
-use crate::random;
-use crate::x86::layout::{PAGE, SNAPSHOT_MARKS};
+use crate::sys::random;
+use crate::arch::x86::layout::SNAPSHOT_MARKS;
+use crate::sys::PAGE;
 
 pub type Stamp = [u8; 16];
 

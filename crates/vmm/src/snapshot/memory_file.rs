@@ -12,9 +12,9 @@ use rustix::io::Errno;
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 
 use super::lineage::{self, Lineage, Stamp};
-use crate::extents::Extents;
-use crate::x86::layout::{PAGE, SNAPSHOT_MARKS};
-use crate::x86::memory::{GuestMemoryMmap, Region, file_offset, to_usize};
+use crate::arch::x86::layout::SNAPSHOT_MARKS;
+use crate::memory::{GuestRam, Region};
+use crate::sys::{Extents, PAGE, to_usize};
 
 pub const READ: &str = "read the snapshot's memory";
 pub const WRITE: &str = "write the snapshot";
@@ -66,13 +66,13 @@ impl<'a> Pages<'a> {
     /// # Safety
     ///
     /// Nothing may write to `memory` for as long as the result lives.
-    pub unsafe fn of(memory: &'a GuestMemoryMmap, is_diff: bool) -> Self {
+    pub unsafe fn of(memory: &'a GuestRam, is_diff: bool) -> Self {
         let mut pages = Self {
             runs: Vec::new(),
             file_size: memory.iter().map(Region::len).sum(),
         };
         for region in memory.iter() {
-            let start = file_offset(region.start_addr().0);
+            let start = region.file_offset;
             // SAFETY: it is the whole mapping, which the caller keeps still.
             let bytes = unsafe { slice::from_raw_parts(region.as_ptr(), region.size()) };
             let all: &[[u8; 4096]] = bytes.as_chunks().0;

@@ -7,10 +7,10 @@ use super::lineage::Lineage;
 use super::memory_file::{self, READ, WRITE};
 use super::target::SnapshotFile;
 use crate::error::{Context, Error, Result};
-use crate::extents::Extents;
-use crate::input::Input;
+use crate::sys::Extents;
+use tallyvm_bundle::Input;
 use crate::output::FileId;
-use crate::x86::layout::SNAPSHOT_MARKS;
+use crate::arch::x86::layout::SNAPSHOT_MARKS;
 
 struct Layer<'a> {
     path: &'a Path,

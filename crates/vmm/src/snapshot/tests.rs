@@ -11,15 +11,15 @@ use super::lineage::Lineage;
 use super::memory_file::{self, Pages};
 use super::merge::merge;
 use super::writer::{Contents, Files};
-use crate::extents::Extents;
-use crate::x86::layout::{MIB, PAGE, SNAPSHOT_MARKS};
-use crate::x86::memory::{self, GuestMemoryMmap, to_usize};
+use crate::arch::x86::layout::SNAPSHOT_MARKS;
+use crate::memory::{self, Anonymous, GuestRam};
+use crate::sys::{Extents, MIB, PAGE, to_usize};
 
 const SIZE: u64 = 2 * MIB;
 
 struct Machine {
     directory: TempDir,
-    memory: GuestMemoryMmap,
+    memory: GuestRam,
     last: Option<Lineage>,
     random: fastrand::Rng,
 }
@@ -29,7 +29,7 @@ impl Machine {
     fn new() -> Self {
         let mut machine = Self {
             directory: TempDir::new().unwrap(),
-            memory: memory::allocate(SIZE, true).unwrap(),
+            memory: memory::map(Some(0..SIZE), &Anonymous, true).unwrap(),
             last: None,
             random: fastrand::Rng::with_seed(1),
         };

@@ -9,7 +9,7 @@ use super::memory_file::{self, Pages, WRITE};
 use super::target::SnapshotFile;
 use crate::error::{Context, Error, Result};
 use crate::output::{self, FileId, Target};
-use crate::signals::Deferred;
+use crate::sys::signals::Deferred;
 
 pub struct Files<'a> {
     state: SnapshotFile<'a>,

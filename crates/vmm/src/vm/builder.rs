@@ -3,23 +3,29 @@
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 use rustix::io::Errno;
+use tallyvm_vpmu as pmu;
 
-use super::{Devices, SmallDevices, Vcpu, Vm};
-use crate::agent::Agent;
-use crate::devices::{BootSignal, Bus, Legacy, LegacyState};
+use super::config::Config;
+use super::machine::{Vcpu, Vm};
+use super::restore;
+use super::snapshotter::Snapshotter;
+use crate::arch::x86::{self, BootImage, Processor, layout};
+use crate::client::{AgentClient, Guest};
+use crate::config::Machine;
+use crate::devices::DeviceManager;
+use crate::devices::legacy::{BootSignal, Legacy, LegacyState};
+use crate::devices::virtio::{Attacher, vsock};
 use crate::error::{Context, Result};
-use crate::lifecycle::Threads;
+use crate::memory::{self, Anonymous, Backend, GuestRam};
+use crate::runtime::vcpu::{self, VcpuRunner};
+use crate::runtime::{Threads, placement};
 use crate::sandbox::{self, Role};
-use crate::snapshot::Camera;
-use crate::vcpu::{self, Runner};
-use crate::x86::memory::GuestMemoryMmap;
-use crate::x86::{self, Processor};
-use crate::{Config, Machine, Snapshot, host, placement, pmu};
+use crate::snapshot::Snapshot;
 
 /// Connects a machine to its surroundings and starts it. [`Vm::builder`] and [`Vm::restore`] make
 /// one.
@@ -121,87 +127,111 @@ impl<'a> VmBuilder<'a> {
 
     /// Makes the machine and sets it running. If this fails, the guest has not run at all.
     pub fn start(self) -> Result<Vm> {
-        let (origin, machine) = (self.origin, self.origin.machine());
+        let origin = self.origin;
+        let machine = origin.machine();
         // Declared first so that it is dropped last, on every path.
-        let memory = origin.memory()?;
-        let (kvm, plan) = host::open(&machine.pmu)?;
-        let (places, plan) = (placement::choose(&plan, &machine.pin)?, Arc::new(plan));
-        let vm = rustix::io::retry_on_intr(|| {
-            kvm.create_vm()
-                .map_err(|e| Errno::from_raw_os_error(e.errno()))
-        })
-        .context("create a VM")?;
-        plan.configure_vm(&vm)?;
-        // SAFETY: `memory` outlives `vm` and the vCPUs' threads, here and in `Vm`.
-        unsafe { x86::memory::attach(&vm, &memory)? };
-        machine.chipset.create(&vm)?;
-        let (processor, fds) = origin.vcpus(&kvm, &vm, &plan)?;
+        let memory = origin.map_memory()?;
+        let (kvm, plan) = x86::open_kvm(&machine.pmu)?;
+        let plan = Arc::new(plan);
+        let host_cpus = placement::choose(&plan, &machine.pin)?;
+        let fd = create_vm(&kvm)?;
+        plan.configure_vm(&fd)?;
+        // SAFETY: `memory` outlives `fd` and the vCPUs' threads, here and in `Vm`.
+        unsafe { memory::attach(&fd, &memory)? };
+        x86::create_chipset(&fd, machine.chipset)?;
+        let (processor, vcpu_fds) = origin.create_vcpus(&kvm, &fd, &plan)?;
+        let processor = Arc::new(processor);
 
-        let fresh = LegacyState::default();
-        let state = origin.snapshot().map_or(&fresh, Snapshot::legacy);
-        let (output, on_boot_signal) = (self.console_output, self.on_boot_signal);
-        let legacy = Legacy::new(&vm, &memory, machine, state, output, on_boot_signal)?;
-        let mut bus = Bus::new(legacy, &memory);
         let mut threads = Threads::new(self.is_sandboxed)?;
         // The guest runs only once every thread has started, and is in the sandbox.
         threads.lifecycle.pause(Duration::ZERO);
+        let saved_devices = origin.snapshot().map(|it| &it.state.devices);
+        let legacy = Legacy::new(
+            &fd,
+            &memory,
+            machine,
+            saved_devices.map_or(&LegacyState::default(), |it| &it.legacy),
+            self.console_output,
+            self.on_boot_signal,
+        )?;
         if let Some(input) = self.console_input {
-            bus.legacy.console.feed_from(input, &mut threads)?;
+            legacy.console.feed_from(input, &mut threads)?;
         }
-        let devices = Devices::attach(machine, &vm, &mut bus, &mut threads)?;
-        let small_devices = SmallDevices::attach(machine, &vm, &mut bus, &mut threads)?;
-        match origin {
-            Origin::Boot(config) => x86::load(&memory, config, &processor, &bus.virtio_slots())?,
-            Origin::Restore(it) => it.restore_devices(&vm, &memory, &bus, &small_devices)?,
-        }
+        let slots = saved_devices.map(|it| it.slots()).unwrap_or_default();
+        let attacher = Attacher::new(&fd, &memory, &mut threads, machine.chipset, slots);
+        let devices = DeviceManager::new(machine, legacy, attacher)?;
+        origin.load(&fd, &memory, &processor, &devices)?;
 
-        let (bus, processor) = (Arc::new(bus), Arc::new(processor));
-        let mut camera = Camera::new(
-            Arc::clone(&processor),
-            origin.snapshot(),
-            origin.boot_files(),
-        );
+        let mut snapshotter = origin.snapshotter(Arc::clone(&processor));
         let mut vcpus = Vec::new();
-        for (index, vcpu) in (0..machine.cpu_count()).zip(fds) {
-            let (statistics, (states, receiver)) = (pmu::Statistics::open(&vcpu)?, mpsc::channel());
-            camera.vcpus.push(receiver);
-            let runner = Runner {
+        for (index, vcpu) in (0..machine.cpu_count()).zip(vcpu_fds) {
+            let statistics = pmu::Statistics::open(&vcpu)?;
+            let runner = VcpuRunner {
                 vcpu,
-                bus: Arc::clone(&bus),
+                bus: devices.bus(),
                 processor: Arc::clone(&processor),
                 plan: Arc::clone(&plan),
-                states,
+                states: snapshotter.add_vcpu(),
                 is_settled: false,
             };
-            let host_cpus = places.iter().cycle().nth(index.into()).cloned();
-            let saved = origin.snapshot().and_then(|it| it.pmu_registers(index));
-            vcpus.push(Vcpu {
-                statistics,
-                thread_id: vcpu::spawn(&mut threads, index, runner, host_cpus, saved)?,
-            });
+            let cpus = host_cpus.iter().cycle().nth(index.into()).cloned();
+            let thread_id = vcpu::spawn(&mut threads, index, runner, cpus, origin.pmu(index))?;
+            vcpus.push(Vcpu { thread_id, statistics });
         }
-        let agent = (machine.has_agent).then(|| Agent::new(self.agent_timeout, machine.memory()));
-        let agent = agent.transpose()?;
-        (self.caller_roles.as_deref()).map_or(Ok(()), sandbox::confine)?;
+        let agent = agent_client(machine, &devices, &threads, self.agent_timeout)?;
+
+        log::debug!(
+            "made a machine with {} vCPUs, {} MiB and the PMU mode {:?}",
+            machine.cpus,
+            machine.memory_mib,
+            machine.pmu.mode
+        );
+        if let Some(notice) = plan.notice() {
+            log::info!("{notice}");
+        }
+        if let Some(roles) = &self.caller_roles {
+            sandbox::confine(roles)?;
+        }
         if !self.is_paused {
             threads.lifecycle.resume();
         }
         Ok(Vm {
             threads,
             vcpus,
-            bus,
             devices,
-            small_devices,
             agent,
             machine: Mutex::new(machine.clone()),
-            camera: Mutex::new(camera),
+            snapshotter: Mutex::new(snapshotter),
             plan,
-            vm,
+            fd,
             memory,
         })
     }
 }
 
+fn create_vm(kvm: &Kvm) -> Result<VmFd> {
+    let create = || kvm.create_vm().map_err(|it| Errno::from_raw_os_error(it.errno()));
+    rustix::io::retry_on_intr(create).context("create a VM")
+}
+
+fn agent_client(
+    machine: &Machine,
+    devices: &DeviceManager,
+    threads: &Threads,
+    timeout: Duration,
+) -> Result<Option<AgentClient>> {
+    let Some(vsock) = devices.get(vsock::NAME).filter(|_| machine.has_agent) else {
+        return Ok(None);
+    };
+    let guest = Guest {
+        lifecycle: Arc::clone(&threads.lifecycle),
+        console: Arc::clone(&devices.legacy().console),
+        max_file_size: machine.memory(),
+    };
+    AgentClient::new(Arc::clone(vsock), guest, timeout).map(Some)
+}
+
+/// The steps in which a boot and a restore differ.
 impl<'a> Origin<'a> {
     fn machine(self) -> &'a Machine {
         match self {
@@ -217,22 +247,17 @@ impl<'a> Origin<'a> {
         }
     }
 
-    fn boot_files(self) -> Vec<PathBuf> {
-        match self {
-            Self::Boot(config) => config.input_paths().into_iter().map(Into::into).collect(),
-            Self::Restore(_) => Vec::new(),
-        }
+    fn map_memory(self) -> Result<GuestRam> {
+        let backend: &dyn Backend = match self {
+            Self::Boot(_) => &Anonymous,
+            Self::Restore(snapshot) => &*snapshot.memory,
+        };
+        let machine = self.machine();
+        let ranges = layout::ram_ranges(machine.memory());
+        memory::map(ranges, backend, machine.tracks_dirty_pages)
     }
 
-    fn memory(self) -> Result<GuestMemoryMmap> {
-        let (size, tracks) = (self.machine().memory(), self.machine().tracks_dirty_pages);
-        match self {
-            Self::Boot(_) => x86::memory::allocate(size, tracks),
-            Self::Restore(snapshot) => x86::memory::clone_of(&snapshot.memory, size, tracks),
-        }
-    }
-
-    fn vcpus(self, kvm: &Kvm, vm: &VmFd, plan: &pmu::Plan) -> Result<(Processor, Vec<VcpuFd>)> {
+    fn create_vcpus(self, kvm: &Kvm, vm: &VmFd, plan: &pmu::Plan) -> Result<(Processor, Vec<VcpuFd>)> {
         let offered = x86::features(kvm, plan)?;
         match self {
             Self::Boot(config) => {
@@ -240,7 +265,43 @@ impl<'a> Origin<'a> {
                 x86::prepare_boot(&vcpus, config.kernel.entry)?;
                 Ok((Processor::describe(kvm, &offered, &vcpus)?, vcpus))
             }
-            Self::Restore(snapshot) => snapshot.restore_vcpus(vm, plan, &offered),
+            Self::Restore(snapshot) => restore::vcpus(snapshot, vm, plan, &offered),
         }
+    }
+
+    /// Puts in the kernel, or the devices' state.
+    fn load(self, vm: &VmFd, memory: &GuestRam, processor: &Processor, devices: &DeviceManager) -> Result<()> {
+        match self {
+            Self::Boot(config) => {
+                let image = BootImage {
+                    kernel: &config.kernel,
+                    cmdline: &config.cmdline,
+                    ramdisk_size: config.ramdisk_size(),
+                    write_ramdisk: &|to| config.write_ramdisk(to),
+                };
+                x86::load(memory, &image, &config.machine, processor, &devices.virtio_slots())
+            }
+            Self::Restore(snapshot) => {
+                restore::devices(snapshot, devices)?;
+                restore::announce_clone(vm, memory)
+            }
+        }
+    }
+
+    fn snapshotter(self, processor: Arc<Processor>) -> Snapshotter {
+        match self {
+            Self::Boot(config) => {
+                let files = config.input_paths().into_iter().map(PathBuf::from);
+                Snapshotter::new(processor, None, files.collect())
+            }
+            Self::Restore(snapshot) => {
+                Snapshotter::new(processor, Some(snapshot.lineage.clone()), Vec::new())
+            }
+        }
+    }
+
+    fn pmu(self, vcpu: u8) -> Option<pmu::Registers> {
+        let saved = self.snapshot()?.state.vcpus.get(usize::from(vcpu))?;
+        Some(saved.pmu.clone())
     }
 }

@@ -1,7 +1,7 @@
 //! A drive whose host disk is watched, and made to stall. The guests take commands on their
 //! consoles, through standard streams that are neither pipes nor terminals.
 
-#[path = "../../../../crates/vmm/src/devices/intercept.rs"]
+#[path = "../../../../crates/vmm/src/sys/intercept.rs"]
 #[allow(dead_code, reason = "every call here goes on in the end")]
 mod intercept;
 

@@ -11,7 +11,7 @@ use vm_memory::bitmap::{Bitmap, BitmapSlice};
 use vm_memory::{GuestMemoryBackend, VolatileSlice};
 
 use super::{DriverFault, QUEUE_SIZE};
-use crate::x86::memory::GuestMemoryMmap;
+use crate::memory::GuestRam;
 
 /// Room for the buffers of one chain at a time, so that taking one allocates nothing.
 #[derive(Default)]
@@ -28,7 +28,7 @@ pub struct Buffers<'a> {
 #[derive(Default)]
 pub struct Span<'a> {
     pieces: &'a mut [Piece],
-    memory: PhantomData<&'a GuestMemoryMmap>,
+    memory: PhantomData<&'a GuestRam>,
 }
 
 /// A buffer, as `readv` and `writev` take it.
@@ -44,7 +44,7 @@ impl Chain {
     pub fn pop<'a>(
         &'a mut self,
         queue: &mut Queue,
-        memory: &'a GuestMemoryMmap,
+        memory: &'a GuestRam,
     ) -> Result<Option<Buffers<'a>>, DriverFault> {
         let mut chain = queue.iter(memory)?.next();
         if chain.is_none() && queue.enable_notification(memory)? {
@@ -55,8 +55,8 @@ impl Chain {
 
     fn map<'a>(
         &'a mut self,
-        chain: DescriptorChain<&GuestMemoryMmap>,
-        memory: &'a GuestMemoryMmap,
+        chain: DescriptorChain<&GuestRam>,
+        memory: &'a GuestRam,
     ) -> Result<Buffers<'a>, DriverFault> {
         let head = chain.head_index();
         let (mut readable, mut is_writing, mut is_whole) = (0, false, false);

@@ -3,16 +3,20 @@
 #![allow(clippy::cast_possible_truncation, clippy::unwrap_used)]
 #![cfg_attr(not(test), allow(dead_code, reason = "fuzzers use only a part"))]
 
+use std::sync::Arc;
+
 use virtio_bindings::virtio_config::{VIRTIO_CONFIG_S_NEEDS_RESET, VIRTIO_F_VERSION_1};
 use virtio_bindings::virtio_mmio::*;
 use virtio_bindings::virtio_ring::{VRING_DESC_F_NEXT, VRING_DESC_F_WRITE};
 use virtio_queue::desc::split::Descriptor;
 use vm_memory::{ByteValued, Bytes, GuestAddress};
 
-use super::{Device, Next, QUEUE_SIZE, Slot, Transport};
+use super::mmio::{MmioInterrupt, MmioTransport};
+use super::{Device, Next, QUEUE_SIZE, VirtioCore};
+use crate::arch::x86::MmioSlot;
+use crate::config::Chipset;
 use crate::devices::event;
-use crate::x86::Chipset;
-use crate::x86::memory::GuestMemoryMmap;
+use crate::memory::{self, Anonymous, GuestRam};
 
 pub const MEMORY: u64 = 1 << 20;
 /// From here on the memory is free for buffers.
@@ -22,8 +26,9 @@ pub const AVAILABLE: u64 = 0x1000;
 pub const USED: u64 = 0x2000;
 
 pub struct Driver<D> {
-    pub transport: Transport<D>,
-    memory: GuestMemoryMmap,
+    pub core: Arc<VirtioCore<D>>,
+    pub transport: MmioTransport,
+    memory: GuestRam,
     features: u64,
     queues: Vec<Progress>,
 }
@@ -40,15 +45,17 @@ pub fn ring(queue: usize) -> u64 {
     0x1000 + 0x3000 * queue as u64
 }
 
-impl<D: Device> Driver<D> {
+impl<D: Device + 'static> Driver<D> {
     /// Accepts `features`, and sets up every queue.
     pub fn start(device: D, features: u64) -> Self {
-        let memory = crate::x86::memory::allocate(MEMORY, false).unwrap();
+        let memory = memory::map(Some(0..MEMORY), &Anonymous, false).unwrap();
         let queues = vec![Progress::default(); device.queue_count()];
-        let slot = Slot::new(0, Chipset::Reduced);
-        let transport = Transport::new(slot, device, memory.clone(), event().unwrap());
+        let slot = MmioSlot::new(0, Chipset::Reduced);
+        let interrupt = Arc::new(MmioInterrupt::new(event::new().unwrap()).unwrap());
+        let core = Arc::new(VirtioCore::new(device, memory.clone(), interrupt.clone()).unwrap());
         let mut driver = Self {
-            transport: transport.unwrap(),
+            transport: MmioTransport::new("device".into(), slot, core.clone(), interrupt),
+            core,
             memory,
             features: features | 1 << VIRTIO_F_VERSION_1,
             queues,
@@ -146,7 +153,7 @@ impl<D: Device> Driver<D> {
 
     /// Lets the device work until it rests, which it must.
     pub fn settle(&self) -> Next {
-        let mut turns = (0..2000).map(|_| self.transport.process(true));
+        let mut turns = (0..2000).map(|_| self.core.process(true));
         turns.find(|&next| next != Next::Now).unwrap()
     }
 

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::{RateLimit, TokenBucket};
+use crate::config::{RateLimit, TokenBucket};
 
 /// Keeps the clock's arithmetic in range. Whoever has waited this long just asks again.
 const LONGEST_WAIT: Duration = Duration::from_secs(3600);

@@ -5,12 +5,13 @@
 use virtio_bindings::virtio_config::VIRTIO_CONFIG_S_FEATURES_OK;
 use virtio_bindings::virtio_mmio::*;
 use virtio_bindings::virtio_ring::*;
-use virtio_queue::QueueT;
+use virtio_queue::{Queue, QueueT};
 use virtio_queue::desc::split::Descriptor;
 
 use super::chain::Chain;
 use super::driver::{AVAILABLE, BUFFERS, Driver, MEMORY, USED, ring};
 use super::*;
+use crate::memory::GuestRam;
 
 const EVENT_IDX: u64 = 1 << VIRTIO_RING_F_EVENT_IDX;
 
@@ -37,7 +38,7 @@ impl Device for Echo {
     fn process(
         &mut self,
         queues: &mut [Queue],
-        memory: &GuestMemoryMmap,
+        memory: &GuestRam,
         _host_ready: bool,
     ) -> Result<Next, DriverFault> {
         while let Some(buffers) = self.0.pop(&mut queues[0], memory)? {

@@ -7,7 +7,7 @@ use virtio_queue::{Queue, QueueT};
 use vm_memory::{Bytes, GuestAddress};
 
 use super::DriverFault;
-use crate::x86::memory::GuestMemoryMmap;
+use crate::memory::GuestRam;
 
 /// Both rings start with their flags and their index.
 const RING_HEADER: u64 = 4;
@@ -15,7 +15,7 @@ const RING_HEADER: u64 = 4;
 /// Returns a buffer without showing it yet: the driver sees it with the next `add_used`.
 pub fn add_unseen(
     queue: &mut Queue,
-    memory: &GuestMemoryMmap,
+    memory: &GuestRam,
     head: u16,
     length: u32,
 ) -> Result<(), DriverFault> {
@@ -28,7 +28,7 @@ pub fn add_unseen(
 /// Whether the driver has asked to hear of the buffers that were used from index `since` on.
 pub fn wants_interrupt(
     queue: &Queue,
-    memory: &GuestMemoryMmap,
+    memory: &GuestRam,
     since: u16,
 ) -> Result<bool, DriverFault> {
     // The driver states its wish and then reads our index; we wrote that, and now read the wish.

@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use super::BalloonDevice;
-use crate::Balloon;
+use crate::config::Balloon;
 use crate::devices::virtio::Device;
 use crate::devices::virtio::driver::{BUFFERS, Driver, Script};
 
@@ -33,13 +33,13 @@ pub fn exercise(input: &[u8]) {
             0 | 1 => driver.abuse(&mut script),
             2 => {
                 let size = script.number() as u32;
-                let resized = driver.transport.update(|device| device.resize(size));
+                let resized = driver.core.update(|device| device.resize(size));
                 assert_eq!(resized.is_ok(), size <= MEMORY_MIB);
                 target = resized.map_or(target, |()| size);
             }
             3 => {
                 let interval = Duration::from_secs(script.number());
-                _ = (driver.transport).update(|device| device.set_statistics_interval(interval));
+                _ = (driver.core).update(|device| device.set_statistics_interval(interval));
             }
             _ => {
                 let words = (0..script.below(6)).map(|_| (script.number() as u32).to_le_bytes());
@@ -54,7 +54,7 @@ pub fn exercise(input: &[u8]) {
             }
         }
         driver.settle();
-        let statistics = driver.transport.inspect(BalloonDevice::statistics).unwrap();
+        let statistics = driver.core.inspect(BalloonDevice::statistics).unwrap();
         assert_eq!(statistics.target_pages, target * 256);
     }
 }

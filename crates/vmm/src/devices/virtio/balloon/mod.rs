@@ -13,10 +13,11 @@ use virtio_queue::{Queue, QueueT};
 pub use statistics::BalloonStatistics;
 
 use super::chain::{Buffers, Chain};
-use super::{Device, DriverFault, Next, has_feature};
-use crate::Balloon;
+use super::{Attacher, Device, DriverFault, Next, has_feature};
+use crate::config::{Balloon, Machine};
+use crate::sandbox::Role;
 use crate::error::{Error, Result};
-use crate::x86::memory::GuestMemoryMmap;
+use crate::memory::GuestRam;
 
 const FEATURE_STATISTICS: u32 = 1;
 const FEATURE_DEFLATE_ON_OOM: u32 = 2;
@@ -27,6 +28,16 @@ const PAGES_PER_MIB: u32 = 256;
 const ACTUAL_OFFSET: usize = 4;
 /// The most buffers of each queue in one turn.
 const BATCH: usize = 16;
+
+pub const NAME: &str = "balloon";
+
+pub fn attach(machine: &Machine, attacher: &mut Attacher<'_>) -> Result<()> {
+    if let Some(settings) = machine.balloon {
+        let balloon = BalloonDevice::new(settings, machine.memory_mib);
+        attacher.add(NAME, NAME, Role::Balloon, balloon)?;
+    }
+    Ok(())
+}
 
 pub struct BalloonDevice {
     settings: Balloon,
@@ -107,7 +118,7 @@ impl BalloonDevice {
     fn take_figures(
         &mut self,
         queue: &mut Queue,
-        memory: &GuestMemoryMmap,
+        memory: &GuestRam,
     ) -> Result<Next, DriverFault> {
         let now = Instant::now();
         if let Some(buffers) = self.chain.pop(queue, memory)? {
@@ -129,7 +140,7 @@ impl BalloonDevice {
 fn serve(
     chain: &mut Chain,
     queue: &mut Queue,
-    memory: &GuestMemoryMmap,
+    memory: &GuestRam,
     mut act: impl FnMut(Buffers<'_>),
 ) -> Result<Next, DriverFault> {
     for _ in 0..BATCH {
@@ -179,7 +190,7 @@ impl Device for BalloonDevice {
     fn process(
         &mut self,
         queues: &mut [Queue],
-        memory: &GuestMemoryMmap,
+        memory: &GuestRam,
         _host_ready: bool,
     ) -> Result<Next, DriverFault> {
         let [inflate, deflate, optional @ ..] = queues else {

@@ -31,7 +31,7 @@ fn send(driver: &mut Driver<BalloonDevice>, queue: usize, bytes: &[u8]) -> u16 {
 }
 
 fn statistics(driver: &Driver<BalloonDevice>) -> BalloonStatistics {
-    driver.transport.inspect(BalloonDevice::statistics).unwrap()
+    driver.core.inspect(BalloonDevice::statistics).unwrap()
 }
 
 #[test]
@@ -74,7 +74,7 @@ fn only_whole_reported_pages_are_released() {
 #[test]
 fn the_host_sets_the_target_and_the_guest_says_what_it_has_given() {
     let driver = start(!0);
-    let resize = |size| driver.transport.update(|device| device.resize(size));
+    let resize = |size| driver.core.update(|device| device.resize(size));
     resize(3).unwrap();
     assert_eq!(driver.interrupts(), VIRTIO_MMIO_INT_CONFIG);
     let refusal = resize(MEMORY_MIB + 1).unwrap_err().to_string();
@@ -106,7 +106,7 @@ fn figures_are_asked_for_when_they_are_due() {
     assert_eq!(driver.used(STATISTICS), []);
 
     let interval = Duration::from_secs(1000);
-    let changed = (driver.transport).update(|device| device.set_statistics_interval(interval));
+    let changed = (driver.core).update(|device| device.set_statistics_interval(interval));
     changed.unwrap();
     assert_eq!(driver.settle(), Next::Idle);
     assert_eq!(driver.used(STATISTICS), [(head, 0)]);

@@ -5,8 +5,9 @@ mod disk;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod exercise;
 mod shared;
+mod statistics;
 
-use std::mem;
+use std::{io, mem};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -18,11 +19,14 @@ use virtio_queue::{Queue, QueueOwnedT, QueueT};
 
 pub use disk::Disk;
 pub use shared::{Shared, stalled};
+pub use statistics::DriveStatistics;
 
 use super::chain::{Chain, Span};
-use super::{Device, DriverFault, Next, QUEUE_SIZE, Transport, has_feature, padded};
-use crate::x86::memory::GuestMemoryMmap;
-use crate::{Cache, Drive};
+use super::{Attacher, Device, DriverFault, Next, QUEUE_SIZE, VirtioCore, has_feature, padded};
+use crate::memory::GuestRam;
+use crate::config::{Cache, Drive, Machine};
+use crate::error::Result;
+use crate::sandbox::Role;
 
 /// A request's header and status take a descriptor each.
 const MAX_SEGMENTS: u32 = QUEUE_SIZE as u32 - 2;
@@ -32,31 +36,26 @@ const MAX_REQUEST_SIZE: u64 = MAX_SEGMENTS as u64 * MAX_SEGMENT_SIZE as u64;
 /// After this much, the guest hears of what is done before more is begun.
 const BYTES_PER_TURN: u64 = 1 << 20;
 
-/// Totals of what a drive has done.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct DriveStatistics {
-    /// Reads that succeeded.
-    pub reads: u64,
-    /// Their bytes.
-    pub read_bytes: u64,
-    /// Writes that succeeded.
-    pub writes: u64,
-    /// Their bytes.
-    pub written_bytes: u64,
-    /// Flushes that succeeded.
-    pub flushes: u64,
-    /// Requests that failed by the guest's fault, such as those past the disk's end.
-    pub invalid_requests: u64,
-    /// Requests that failed on the host, as when its disk is full, and syncs of a file that the
-    /// drive has let go of.
-    pub host_errors: u64,
-    /// The `errno` of the last of those.
-    pub last_host_error: Option<i32>,
-    /// Times that a request had to wait for the rate limit.
-    pub throttled: u64,
-    /// Times that the file was replaced.
-    pub updates: u64,
+/// How the machine's owner reaches a drive.
+pub struct DriveHandle {
+    pub core: Arc<VirtioCore<Block>>,
+    pub shared: Arc<Shared>,
+}
+
+/// The name of the drive with this ID.
+pub fn name(id: &str) -> String {
+    format!("drive:{id}")
+}
+
+pub fn attach(machine: &Machine, attacher: &mut Attacher<'_>) -> Result<()> {
+    for (index, drive) in machine.drives.iter().enumerate() {
+        let name = name(&drive.id);
+        let block = Block::new(drive, Disk::open(&drive.path, drive.read_only)?);
+        let shared = block.shared();
+        let core = attacher.add(&name, &format!("block{index}"), Role::Block, block)?;
+        attacher.set_handle(&name, DriveHandle { core, shared });
+    }
+    Ok(())
 }
 
 pub struct Block {
@@ -107,21 +106,13 @@ impl Block {
     pub fn shared(&self) -> Arc<Shared> {
         Arc::clone(&self.server.shared)
     }
-
-    /// Has the host's disk catch up with what the guest has written.
-    pub fn flush(&mut self) -> Result<(), Errno> {
-        match self.server.is_read_only {
-            true => Ok(()),
-            false => self.server.disk.flush(),
-        }
-    }
 }
 
 /// Swaps a drive's file between two requests, and then syncs the old one while the guest goes on.
 /// Returns false, with nothing changed, if a request outlasts `patience`.
-pub fn replace_disk(transport: &Transport<Block>, disk: Disk, patience: Duration) -> bool {
+pub fn replace_disk(core: &VirtioCore<Block>, disk: Disk, patience: Duration) -> bool {
     let swap = |block: &mut Block| (mem::replace(&mut block.server.disk, disk), block.shared());
-    let Some((mut old, shared)) = transport.update_within(patience, swap) else {
+    let Some((mut old, shared)) = core.update_within(patience, swap) else {
         return false;
     };
     shared.statistics().updates += 1;
@@ -228,7 +219,7 @@ impl Device for Block {
     fn process(
         &mut self,
         queues: &mut [Queue],
-        memory: &GuestMemoryMmap,
+        memory: &GuestRam,
         _host_ready: bool,
     ) -> Result<Next, DriverFault> {
         let ([queue], server) = (queues, &mut self.server) else {
@@ -271,6 +262,13 @@ impl Device for Block {
     }
 
     fn reset(&mut self) {}
+
+    fn flush(&mut self) -> io::Result<()> {
+        if !self.server.is_read_only {
+            self.server.disk.flush()?;
+        }
+        Ok(())
+    }
 
     fn close(&mut self) {
         self.server.shared.close(&mut self.server.disk);

@@ -11,8 +11,8 @@ use rustix::io::Errno;
 use super::{Disk, DriveStatistics};
 use crate::devices::virtio::limiter::Limiter;
 use crate::error::{Context, Result};
-use crate::lifecycle::lock;
-use crate::{Cache, Drive, RateLimit};
+use crate::sys::lock;
+use crate::config::{Cache, Drive, RateLimit};
 
 pub struct Shared {
     cache: Cache,

@@ -9,7 +9,7 @@ use virtio_bindings::virtio_mmio::*;
 use super::exercise::{FLUSH, Rig, SECTORS, exercise, header, image};
 use super::*;
 use crate::devices::virtio::driver::{BUFFERS, Script, for_each_seed};
-use crate::{RateLimit, TokenBucket};
+use crate::config::{RateLimit, TokenBucket};
 
 const OK: u32 = VIRTIO_BLK_S_OK;
 const IO_ERROR: u32 = VIRTIO_BLK_S_IOERR;
@@ -24,7 +24,7 @@ impl Rig {
     }
 
     fn statistics(&self) -> DriveStatistics {
-        *self.driver.transport.inspect(Block::shared).statistics()
+        *self.driver.core.inspect(Block::shared).statistics()
     }
 }
 
@@ -101,7 +101,7 @@ fn a_new_file_is_announced_with_its_size() {
 
     let (_file, larger) = image(100);
     let disk = Disk::open(&larger.path, false).unwrap();
-    assert!(replace_disk(&rig.driver.transport, disk, Duration::ZERO));
+    assert!(replace_disk(&rig.driver.core, disk, Duration::ZERO));
     assert_eq!(rig.driver.interrupts(), VIRTIO_MMIO_INT_CONFIG);
     assert_ne!(rig.driver.get(VIRTIO_MMIO_CONFIG_GENERATION), generation);
     assert_eq!(rig.driver.get(VIRTIO_MMIO_CONFIG), 100);
@@ -120,7 +120,7 @@ fn requests_over_the_limit_wait_until_it_is_lifted() {
     }
     assert!(matches!(rig.driver.settle(), Next::At(_)));
     assert_eq!(rig.driver.used(0).len(), 2);
-    let shared = rig.driver.transport.inspect(Block::shared);
+    let shared = rig.driver.core.inspect(Block::shared);
     shared.update_limit(bytes(0));
     assert_eq!(rig.driver.settle(), Next::Idle);
     assert_eq!(rig.driver.used(0).len(), 3);
@@ -132,6 +132,6 @@ fn a_flood_is_served_in_turns() {
     for _ in 0..100 {
         rig.offer(&header(VIRTIO_BLK_T_IN, 0), 32 << 10, &mut Script(&[]));
     }
-    assert_eq!(rig.driver.transport.process(false), Next::Now);
+    assert_eq!(rig.driver.core.process(false), Next::Now);
     assert_eq!(rig.driver.used(0).len(), 32);
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::{EntropyDevice, MAX_REQUEST};
 use crate::devices::virtio::driver::{BUFFERS, Driver, Script};
-use crate::{Entropy, TokenBucket};
+use crate::config::{Entropy, TokenBucket};
 
 /// A device that gives so many bytes in a year.
 pub(super) fn start(allowance: u64) -> Driver<EntropyDevice> {
@@ -31,7 +31,7 @@ pub fn exercise(input: &[u8]) {
             driver.offer(0, &Vec::from_iter(pieces));
         }
         driver.settle();
-        let given = driver.transport.inspect(|device| device.statistics);
+        let given = driver.core.inspect(|device| device.statistics);
         assert!(given.bytes <= (given.requests * MAX_REQUEST as u64).min(allowance + 100));
     }
 }

@@ -6,9 +6,11 @@ use virtio_queue::{Queue, QueueOwnedT, QueueT};
 
 use super::chain::{Chain, Span};
 use super::limiter::Limiter;
-use super::{Device, DriverFault, Next};
-use crate::Entropy;
-use crate::x86::memory::GuestMemoryMmap;
+use super::{Attacher, Device, DriverFault, Next};
+use crate::config::{Entropy, Machine};
+use crate::error::Result;
+use crate::sandbox::Role;
+use crate::memory::GuestRam;
 
 /// A larger request gets this much, which the specification allows.
 const MAX_REQUEST: usize = 64 << 10;
@@ -25,6 +27,15 @@ pub struct EntropyStatistics {
     pub bytes: u64,
     /// Times that the rate limit made a request wait.
     pub throttled: u64,
+}
+
+pub const NAME: &str = "entropy";
+
+pub fn attach(machine: &Machine, attacher: &mut Attacher<'_>) -> Result<()> {
+    if let Some(settings) = &machine.entropy {
+        attacher.add(NAME, NAME, Role::Entropy, EntropyDevice::new(settings))?;
+    }
+    Ok(())
 }
 
 pub struct EntropyDevice {
@@ -73,7 +84,7 @@ impl Device for EntropyDevice {
     fn process(
         &mut self,
         queues: &mut [Queue],
-        memory: &GuestMemoryMmap,
+        memory: &GuestRam,
         _host_ready: bool,
     ) -> Result<Next, DriverFault> {
         let [queue] = queues else {

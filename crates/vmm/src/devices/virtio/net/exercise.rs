@@ -5,6 +5,7 @@
 use std::collections::VecDeque;
 use std::os::unix::net::UnixDatagram;
 
+use super::frame::*;
 use super::*;
 use crate::devices::virtio::driver::{BUFFERS, Driver, Script};
 
@@ -124,7 +125,7 @@ pub fn exercise(input: &[u8]) {
                         .all(|frame| lawful.contains(&frame.len()))
                 );
                 let discard = |net: &Net| rustix::io::read(net.host_side().unwrap(), &mut [0; 1]);
-                _ = rig.driver.transport.inspect(discard);
+                _ = rig.driver.core.inspect(discard);
                 rig.driver.restart();
                 rig.lent.clear();
             }

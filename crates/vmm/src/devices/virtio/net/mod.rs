@@ -3,7 +3,9 @@
 
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod exercise;
+mod frame;
 mod receive;
+mod statistics;
 mod tap;
 mod transmit;
 
@@ -14,20 +16,16 @@ use virtio_bindings::virtio_net::*;
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use virtio_queue::Queue;
 
+pub use statistics::{InterfaceStatistics, Traffic};
 pub use tap::Tap;
 
-use super::{Device, DriverFault, Next};
-use crate::x86::memory::GuestMemoryMmap;
-use crate::{Interface, MacAddress, RateLimit};
+use super::{Attacher, Device, DriverFault, Next};
+use crate::memory::GuestRam;
+use crate::config::{Interface, MacAddress, Machine, RateLimit};
+use crate::error::Result;
+use crate::sandbox::Role;
 use receive::Receiver;
 use transmit::Transmitter;
-
-const HEADER: usize = size_of::<virtio_net_hdr_v1>();
-/// With that header: an Ethernet header alone, and the specification's largest.
-const MIN_FRAME: usize = HEADER + 14;
-const MAX_FRAME: usize = 65_562;
-/// After so many frames one way, the other way has its turn.
-const FRAMES_PER_TURN: usize = 64;
 
 const FEATURES: u64 = 1 << VIRTIO_RING_F_EVENT_IDX
     | 1 << VIRTIO_NET_F_MRG_RXBUF
@@ -40,37 +38,17 @@ const FEATURES: u64 = 1 << VIRTIO_RING_F_EVENT_IDX
     | 1 << VIRTIO_NET_F_GUEST_TSO6
     | 1 << VIRTIO_NET_F_GUEST_UFO;
 
-/// Totals of what a network interface has carried.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct InterfaceStatistics {
-    /// To the guest.
-    pub received: Traffic,
-    /// From the guest.
-    pub transmitted: Traffic,
+/// The name of the interface with this ID.
+pub fn name(id: &str) -> String {
+    format!("interface:{id}")
 }
 
-/// Totals for one direction of a network interface.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Traffic {
-    /// Frames delivered. With offloads, one may stand for many on a wire.
-    pub packets: u64,
-    /// Their bytes, with 12 for each one's virtio header.
-    pub bytes: u64,
-    /// Frames dropped as too short or too long.
-    pub malformed: u64,
-    /// Calls on the tap that failed, as writes do while it is down.
-    pub host_errors: u64,
-    /// Times that a frame had to wait for the rate limit.
-    pub throttled: u64,
-}
-
-impl Traffic {
-    fn count(&mut self, length: usize) {
-        self.packets += 1;
-        self.bytes += length as u64;
+pub fn attach(machine: &Machine, attacher: &mut Attacher<'_>) -> Result<()> {
+    for (index, interface) in machine.interfaces.iter().enumerate() {
+        let net = Net::new(interface, Tap::open(&interface.tap)?);
+        attacher.add(&name(&interface.id), &format!("net{index}"), Role::Net, net)?;
     }
+    Ok(())
 }
 
 pub struct Net {
@@ -142,7 +120,7 @@ impl Device for Net {
     fn process(
         &mut self,
         queues: &mut [Queue],
-        memory: &GuestMemoryMmap,
+        memory: &GuestRam,
         host_ready: bool,
     ) -> Result<Next, DriverFault> {
         let ([to_guest, from_guest], Some(tap)) = (queues, &self.tap) else {

@@ -10,12 +10,13 @@ use rustix::io::Errno;
 use virtio_bindings::virtio_net::{VIRTIO_NET_F_MRG_RXBUF, virtio_net_hdr_v1};
 use virtio_queue::{Queue, QueueT};
 
-use super::{FRAMES_PER_TURN, HEADER, MAX_FRAME, MIN_FRAME, Tap, Traffic, tap};
-use crate::RateLimit;
+use super::frame::{FRAMES_PER_TURN, HEADER, MAX_FRAME, MIN_FRAME};
+use super::{Tap, Traffic, tap};
+use crate::config::RateLimit;
 use crate::devices::virtio::chain::{Chain, Piece, Span};
 use crate::devices::virtio::limiter::Limiter;
 use crate::devices::virtio::{DriverFault, Next, QUEUE_SIZE, has_feature, used};
-use crate::x86::memory::GuestMemoryMmap;
+use crate::memory::GuestRam;
 
 const DEFAULT_MTU: u16 = 1500;
 const VLAN_TAG: usize = 4;
@@ -25,14 +26,14 @@ pub struct Receiver {
     pub traffic: Traffic,
     /// The tap has stirred, and has not been read dry since.
     pub may_have_frames: bool,
-    room: Room,
-    /// The length of a frame that is in `room`, and waits for the rate limit.
+    buffers: RxBuffers,
+    /// The length of a frame that is in `buffers`, and waits for the rate limit.
     held: Option<usize>,
 }
 
 /// Buffers that have been taken from the queue, oldest first.
 #[derive(Default)]
-struct Room {
+struct RxBuffers {
     /// Whether a frame may fill several chains.
     merges: bool,
     /// The longest frame that the driver expects.
@@ -41,7 +42,7 @@ struct Room {
     pieces: Vec<Piece>,
     length: usize,
     /// What `pieces` point into, kept mapped.
-    memory: Option<GuestMemoryMmap>,
+    memory: Option<GuestRam>,
     scratch: Chain,
 }
 
@@ -57,32 +58,32 @@ impl Receiver {
             limiter: Limiter::new(limit),
             traffic: Traffic::default(),
             may_have_frames: false,
-            room: Room::default(),
+            buffers: RxBuffers::default(),
             held: None,
         }
     }
 
     pub fn activate(&mut self, features: u64, mtu: Option<u16>) {
-        self.room.merges = has_feature(features, VIRTIO_NET_F_MRG_RXBUF);
-        self.room.expected = match tap::offloads(features) & !libc::TUN_F_CSUM {
+        self.buffers.merges = has_feature(features, VIRTIO_NET_F_MRG_RXBUF);
+        self.buffers.expected = match tap::offloads(features) & !libc::TUN_F_CSUM {
             0 => MAX_FRAME.min(MIN_FRAME + VLAN_TAG + usize::from(mtu.unwrap_or(DEFAULT_MTU))),
             _ => MAX_FRAME,
         };
     }
 
     pub fn reset(&mut self) {
-        (self.room, self.held) = Default::default();
+        (self.buffers, self.held) = Default::default();
     }
 
     pub fn process(
         &mut self,
         queue: &mut Queue,
-        memory: &GuestMemoryMmap,
+        memory: &GuestRam,
         tap: &Tap,
     ) -> Result<Next, DriverFault> {
         for _ in 0..FRAMES_PER_TURN {
             if self.held.is_none() {
-                if !self.may_have_frames || !self.room.gather(queue, memory)? {
+                if !self.may_have_frames || !self.buffers.gather(queue, memory)? {
                     return Ok(Next::Idle);
                 }
                 self.held = self.read(tap);
@@ -93,7 +94,7 @@ impl Receiver {
                 return Ok(Next::At(until));
             }
             self.held = None;
-            self.room.deliver(length, queue, memory)?;
+            self.buffers.deliver(length, queue, memory)?;
             self.traffic.count(length);
         }
         Ok(Next::Now)
@@ -101,8 +102,8 @@ impl Receiver {
 
     /// Returns the length of the frame, if one came that is fit to deliver.
     fn read(&mut self, tap: &Tap) -> Option<usize> {
-        match self.room.fill_from(tap) {
-            Ok(length) if (MIN_FRAME..=self.room.length).contains(&length) => return Some(length),
+        match self.buffers.fill_from(tap) {
+            Ok(length) if (MIN_FRAME..=self.buffers.length).contains(&length) => return Some(length),
             Ok(_) => self.traffic.malformed += 1,
             Err(error) => {
                 self.traffic.host_errors += u64::from(error != Errno::AGAIN);
@@ -113,9 +114,9 @@ impl Receiver {
     }
 }
 
-impl Room {
+impl RxBuffers {
     /// Takes the buffers that the longest frame would need. Returns whether it has enough to read.
-    fn gather(&mut self, queue: &mut Queue, memory: &GuestMemoryMmap) -> Result<bool, DriverFault> {
+    fn gather(&mut self, queue: &mut Queue, memory: &GuestRam) -> Result<bool, DriverFault> {
         let memory = self.memory.get_or_insert_with(|| memory.clone());
         while self.chains.is_empty() || self.merges && self.length < MAX_FRAME {
             let Some(chain) = self.scratch.pop(queue, memory)? else {
@@ -154,7 +155,7 @@ impl Room {
         &mut self,
         mut length: usize,
         queue: &mut Queue,
-        memory: &GuestMemoryMmap,
+        memory: &GuestRam,
     ) -> Result<(), DriverFault> {
         let (mut chains, mut pieces) = (0_u16, 0);
         loop {

@@ -9,7 +9,7 @@ use libc::{c_int, c_short, c_uint};
 use virtio_bindings::virtio_net::*;
 use vmm_sys_util::ioctl::{ioctl_with_mut_ref, ioctl_with_ref, ioctl_with_val};
 
-use super::HEADER;
+use super::frame::HEADER;
 use crate::devices::virtio::{has_feature, padded};
 use crate::error::{Context, Error, Result};
 

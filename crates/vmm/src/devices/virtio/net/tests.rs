@@ -49,7 +49,7 @@ fn a_frame_stays_in_the_tap_until_there_is_room_for_the_longest() {
     assert!(rig.received().is_empty());
     rig.lend_many(1, 1536);
     // The guest's notification is all that it hears.
-    rig.driver.transport.process(false);
+    rig.driver.core.process(false);
     assert!(rig.received() == [frame(MAX_FRAME, 0)]);
 }
 
@@ -59,7 +59,7 @@ fn a_flood_one_way_leaves_the_other_its_turn() {
     (0..200).for_each(|_| rig.transmit(&frame(60, 0), &mut Script(&[])));
     rig.lend_many(1, 1536);
     rig.wire.send(&frame(60, 1)).unwrap();
-    assert_eq!(rig.driver.transport.process(true), Next::Now);
+    assert_eq!(rig.driver.core.process(true), Next::Now);
     assert_eq!(rig.driver.used(TX).len(), FRAMES_PER_TURN);
     assert_eq!(rig.received(), [frame(60, 1)]);
 }
@@ -84,7 +84,7 @@ fn a_dead_tap_loses_frames_and_holds_up_nothing() {
         (rig.driver.settle(), rig.driver.used(TX).len()),
         (Next::Idle, 1)
     );
-    let traffic = rig.driver.transport.inspect(Net::statistics).transmitted;
+    let traffic = rig.driver.core.inspect(Net::statistics).transmitted;
     assert_eq!((traffic.packets, traffic.host_errors), (0, 1));
 }
 
@@ -104,8 +104,8 @@ fn frames_over_a_limit_wait_until_it_is_lifted() {
     }
     assert!(matches!(rig.driver.settle(), Next::At(_)));
     assert_eq!((rig.received().len(), rig.on_wire().len()), (1, 2));
-    (rig.driver.transport).update(|net| net.update_limits(frames(0), frames(0)));
-    assert_eq!(rig.driver.transport.process(false), Next::Idle);
+    (rig.driver.core).update(|net| net.update_limits(frames(0), frames(0)));
+    assert_eq!(rig.driver.core.process(false), Next::Idle);
     assert_eq!(rig.received(), [1, 2, 3].map(|first| frame(60, first)));
     assert_eq!(rig.on_wire().len(), 2);
 }

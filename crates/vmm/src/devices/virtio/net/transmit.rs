@@ -2,12 +2,13 @@
 
 use virtio_queue::{Queue, QueueOwnedT, QueueT};
 
-use super::{FRAMES_PER_TURN, MAX_FRAME, MIN_FRAME, Tap, Traffic};
-use crate::RateLimit;
+use super::frame::{FRAMES_PER_TURN, MAX_FRAME, MIN_FRAME};
+use super::{Tap, Traffic};
+use crate::config::RateLimit;
 use crate::devices::virtio::chain::Chain;
 use crate::devices::virtio::limiter::Limiter;
 use crate::devices::virtio::{DriverFault, Next};
-use crate::x86::memory::GuestMemoryMmap;
+use crate::memory::GuestRam;
 
 pub struct Transmitter {
     pub limiter: Limiter,
@@ -27,7 +28,7 @@ impl Transmitter {
     pub fn process(
         &mut self,
         queue: &mut Queue,
-        memory: &GuestMemoryMmap,
+        memory: &GuestRam,
         tap: &Tap,
     ) -> Result<Next, DriverFault> {
         for _ in 0..FRAMES_PER_TURN {

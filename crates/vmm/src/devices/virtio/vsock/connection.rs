@@ -17,7 +17,7 @@ pub struct Connection {
     ports: Ports,
     socket: OwnedFd,
     /// The host has called, and the guest has yet to answer.
-    is_ringing: bool,
+    is_connecting: bool,
     /// The caller has named a port, and expects a line in answer.
     pub expects_line: bool,
     /// A packet without data that the guest is owed.
@@ -46,7 +46,7 @@ impl Connection {
         Self {
             ports,
             socket,
-            is_ringing: true,
+            is_connecting: true,
             expects_line: true,
             owed: Some(packet::REQUEST),
             window,
@@ -67,7 +67,7 @@ impl Connection {
     /// Grants the guest's `request`.
     pub fn from_guest(request: &Header, socket: OwnedFd, window: u32) -> Self {
         Self {
-            is_ringing: false,
+            is_connecting: false,
             owed: Some(packet::RESPONSE),
             guest_forwarded: Wrapping(request.fwd_cnt),
             guest_window: request.buf_alloc,
@@ -92,7 +92,7 @@ impl Connection {
     pub fn receive(&mut self, header: &Header, data: &[u8]) -> Result<(), Broken> {
         self.guest_forwarded = Wrapping(header.fwd_cnt);
         self.guest_window = header.buf_alloc;
-        match (header.op, self.is_ringing) {
+        match (header.op, self.is_connecting) {
             (packet::RESPONSE, true) if self.owed.is_none() => self.acknowledge_call()?,
             // Linux resets a closed socket after eight seconds. A slow reader still gets it all.
             (packet::RESET, _) => {
@@ -111,7 +111,7 @@ impl Connection {
     /// Takes news of the host's socket.
     pub fn notice(&mut self, events: EventFlags) -> Result<(), Broken> {
         if events.contains(EventFlags::HUP) {
-            if self.is_ringing {
+            if self.is_connecting {
                 return Err(Broken);
             }
             self.host_shutdown |= NO_MORE_RECEIVES;
@@ -138,7 +138,7 @@ impl Connection {
     }
 
     fn acknowledge_call(&mut self) -> Result<(), Broken> {
-        self.is_ringing = false;
+        self.is_connecting = false;
         if !self.expects_line {
             return Ok(());
         }

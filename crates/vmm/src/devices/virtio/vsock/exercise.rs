@@ -13,7 +13,7 @@ use vm_memory::ByteValued;
 
 use super::VsockDevice;
 use super::packet::{self, Header, Ports};
-use crate::Vsock;
+use crate::config::Vsock;
 use crate::devices::virtio::driver::{BUFFERS, Driver, Script};
 
 pub(super) const CID: u32 = 77;
@@ -59,7 +59,7 @@ impl Rig {
         let (to_agent, devices) = UnixStream::pair().unwrap();
         to_agent.set_nonblocking(true).unwrap();
         let mut device = VsockDevice::new(Some(&settings), true).unwrap();
-        device.call_agent(devices.into());
+        device.connect_to_agent(devices.into());
         Self {
             driver: Driver::start(device, 0),
             to_agent,
@@ -71,7 +71,7 @@ impl Rig {
     }
 
     /// Connects to the device as one of the host's programs.
-    pub fn call(&self, greeting: &[u8]) -> UnixStream {
+    pub fn call(&self, handshake: &[u8]) -> UnixStream {
         let mut socket = UnixStream::connect(&self.path).unwrap();
         socket.write_all(greeting).unwrap();
         socket.set_nonblocking(true).unwrap();
@@ -154,7 +154,7 @@ pub fn exercise(input: &[u8]) {
             _ => send_any_packet(&mut rig, &mut script),
         }
         rig.driver.settle();
-        (rig.driver.transport).inspect(|device| device.switchboard.assert_bounds());
+        (rig.driver.core).inspect(|device| device.muxer.assert_bounds());
     }
 }
 

@@ -3,51 +3,50 @@
 mod connection;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod exercise;
+mod muxer;
 mod packet;
-mod switchboard;
+mod statistics;
 mod unix;
 
+use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
+use ciborium::Value;
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use virtio_queue::{Queue, QueueOwnedT, QueueT};
 use vm_memory::ByteValued;
 
 use super::chain::Chain;
-use super::{Device, DriverFault, Next};
-use crate::Vsock;
+use super::{Attacher, Device, DriverFault, Next};
+use crate::config::{Machine, Vsock};
+use crate::sandbox::Role;
 use crate::error::Result;
-use crate::x86::memory::GuestMemoryMmap;
+use crate::memory::GuestRam;
 use packet::Header;
-use switchboard::Switchboard;
-pub use switchboard::VsockState;
+use muxer::Muxer;
+pub use statistics::VsockStatistics;
 
 const MAX_PACKET_DATA: usize = 64 << 10;
 /// The most packets in one turn, each way.
 const BATCH: usize = 64;
 
-/// What has passed through the socket device, the agent's connection included.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct VsockStatistics {
-    /// Connections begun, by either side.
-    pub connections_opened: u64,
-    /// Those of them that are over.
-    pub connections_closed: u64,
-    /// Packets to the guest.
-    pub packets_to_guest: u64,
-    /// The data in them.
-    pub bytes_to_guest: u64,
-    /// Packets from the guest.
-    pub packets_from_guest: u64,
-    /// The data in them.
-    pub bytes_from_guest: u64,
+pub const NAME: &str = "vsock";
+
+/// A guest with the agent has the device even if it has no socket on the host.
+pub fn attach(machine: &Machine, attacher: &mut Attacher<'_>) -> Result<()> {
+    let role = match &machine.vsock {
+        Some(_) => Role::Vsock,
+        None if machine.has_agent => Role::Agent,
+        None => return Ok(()),
+    };
+    let vsock = VsockDevice::new(machine.vsock.as_ref(), machine.has_agent)?;
+    attacher.add(NAME, NAME, role, vsock).map(drop)
 }
 
 pub struct VsockDevice {
     guest_cid: u64,
-    switchboard: Switchboard,
+    muxer: Muxer,
     chain: Chain,
     buffer: Vec<u8>,
 }
@@ -57,33 +56,25 @@ impl VsockDevice {
     pub fn new(settings: Option<&Vsock>, has_agent: bool) -> Result<Self> {
         Ok(Self {
             guest_cid: (settings.map_or(Vsock::FIRST_GUEST_CID, |it| it.guest_cid)).into(),
-            switchboard: Switchboard::new(settings.map(|it| it.uds_path.as_path()), has_agent)?,
+            muxer: Muxer::new(settings.map(|it| it.uds_path.as_path()), has_agent)?,
             chain: Chain::default(),
             buffer: vec![0; MAX_PACKET_DATA],
         })
     }
 
     /// Joins `socket` to the agent, once that listens. It is closed if there is no room for it.
-    pub fn call_agent(&mut self, socket: OwnedFd) {
-        self.switchboard.call_agent(socket);
-    }
-
-    pub fn save(&self) -> VsockState {
-        self.switchboard.save()
-    }
-
-    pub fn restore(&mut self, state: &VsockState) {
-        self.switchboard.restore(state);
+    pub fn connect_to_agent(&mut self, socket: OwnedFd) {
+        self.muxer.connect_to_agent(socket);
     }
 
     pub fn statistics(&self) -> VsockStatistics {
-        self.switchboard.statistics
+        self.muxer.statistics
     }
 
     fn take_packets(
         &mut self,
         queue: &mut Queue,
-        memory: &GuestMemoryMmap,
+        memory: &GuestRam,
     ) -> Result<Next, DriverFault> {
         for _ in 0..BATCH {
             let Some(mut buffers) = self.chain.pop(queue, memory)? else {
@@ -94,7 +85,7 @@ impl VsockDevice {
             if (header.src_cid, header.dst_cid) == (self.guest_cid, packet::HOST_CID) {
                 let data = (self.buffer.get_mut(..header.len as usize))
                     .and_then(|data| buffers.readable.read(data).ok().and(Some(&*data)));
-                self.switchboard.take_packet(&header, data);
+                self.muxer.take_packet(&header, data);
             }
             queue.add_used(memory, buffers.head, 0)?;
         }
@@ -104,10 +95,10 @@ impl VsockDevice {
     fn give_packets(
         &mut self,
         queue: &mut Queue,
-        memory: &GuestMemoryMmap,
+        memory: &GuestRam,
     ) -> Result<Next, DriverFault> {
         for _ in 0..BATCH {
-            if !self.switchboard.may_have_packets() {
+            if !self.muxer.may_have_packets() {
                 return Ok(Next::Idle);
             }
             let Some(mut buffers) = self.chain.pop(queue, memory)? else {
@@ -118,7 +109,7 @@ impl VsockDevice {
                 return Err(DriverFault);
             };
             let buffer = &mut self.buffer[..room.min(MAX_PACKET_DATA)];
-            let Some(mut header) = self.switchboard.next_packet(buffer) else {
+            let Some(mut header) = self.muxer.next_packet(buffer) else {
                 queue.go_to_previous_position();
                 return Ok(Next::Idle);
             };
@@ -151,30 +142,40 @@ impl Device for VsockDevice {
     }
 
     fn host_side(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.switchboard.events())
+        Some(self.muxer.events())
     }
 
     fn process(
         &mut self,
         queues: &mut [Queue],
-        memory: &GuestMemoryMmap,
+        memory: &GuestRam,
         host_ready: bool,
     ) -> Result<Next, DriverFault> {
         let [to_guest, from_guest, _events] = queues else {
             return Err(DriverFault);
         };
-        let host_has_more = self.switchboard.attend_to_host(host_ready);
+        let host_has_more = self.muxer.poll_host(host_ready);
         let next = self.take_packets(from_guest, memory)?;
         let next = next.min(self.give_packets(to_guest, memory)?);
         Ok(if host_has_more { Next::Now } else { next })
     }
 
     fn reset(&mut self) {
-        self.switchboard.hang_up();
+        self.muxer.hang_up();
+    }
+
+    fn save(&self) -> io::Result<Option<Value>> {
+        let state = Value::serialized(&self.muxer.save());
+        state.map(Some).map_err(io::Error::other)
+    }
+
+    fn restore(&mut self, state: &Value) -> Result<(), DriverFault> {
+        self.muxer.restore(&state.deserialized().or(Err(DriverFault))?);
+        Ok(())
     }
 
     fn close(&mut self) {
-        self.switchboard.close();
+        self.muxer.close();
     }
 }
 

@@ -10,7 +10,7 @@ use virtio_bindings::virtio_mmio::VIRTIO_MMIO_CONFIG;
 
 use super::exercise::*;
 use super::packet::*;
-use super::switchboard::{MAX_CONNECTIONS, MAX_PENDING_RESETS, WIDE_WINDOW, capacity};
+use super::muxer::{MAX_CONNECTIONS, MAX_PENDING_RESETS, WIDE_WINDOW, capacity};
 use super::*;
 use crate::devices::virtio::driver::{MEMORY, for_each_seed};
 
@@ -96,12 +96,12 @@ fn a_call_to_the_agent_waits_for_its_knock_and_gets_no_line() {
 #[test]
 fn a_clone_resets_the_connections_that_were_open() {
     let (rig, _host) = connected(100);
-    let state = rig.driver.transport.inspect(VsockDevice::save);
+    let state = rig.driver.core.inspect(VsockDevice::save).unwrap().unwrap();
     let mut clone = Rig::new();
     clone
         .driver
-        .transport
-        .update(|device| device.restore(&state));
+        .core
+        .update(|device| device.restore(&state)).unwrap();
     let (reset, _) = clone.receive().unwrap();
     let (op, host, guest) = (reset.op, reset.src_port, reset.dst_port);
     assert_eq!((op, host, guest), (RESET, PORTS.host, PORTS.guest));
@@ -304,7 +304,7 @@ fn only_a_dead_socket_is_replaced() {
     let listen = || Vsock::new(&rig.path).probe();
     let refusal = || listen().unwrap_err().to_string();
     assert!(refusal().ends_with("remove it, or choose another path"));
-    rig.driver.transport.update(VsockDevice::close);
+    rig.driver.core.update(VsockDevice::close);
     listen().unwrap();
     assert!(!rig.path.exists());
     fs::write(&rig.path, "precious").unwrap();

@@ -12,43 +12,43 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SocketAddrUnix, SocketFlags, SocketType};
 
 pub const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
-const MAX_GREETING: usize = 32;
+const MAX_HANDSHAKE: usize = 32;
 
 /// A client of the host's that has yet to say which port it wants.
-pub struct Caller {
+pub struct PendingClient {
     pub socket: OwnedFd,
-    greeting: Vec<u8>,
+    handshake: Vec<u8>,
 }
 
 /// The caller has hung up, or said something else.
-pub struct BadGreeting;
+pub struct BadHandshake;
 
-impl Caller {
+impl PendingClient {
     pub fn new(socket: OwnedFd) -> Self {
         Self {
             socket,
-            greeting: Vec::new(),
+            handshake: Vec::new(),
         }
     }
 
     /// Gives the port once the whole line has come. Whatever follows it stays in the socket.
-    pub fn read_greeting(&mut self) -> Result<Option<u32>, BadGreeting> {
-        while self.greeting.len() < MAX_GREETING {
+    pub fn read_handshake(&mut self) -> Result<Option<u32>, BadHandshake> {
+        while self.handshake.len() < MAX_HANDSHAKE {
             let mut byte = [0];
             match net::recv(&self.socket, &mut byte, RecvFlags::DONTWAIT) {
                 Ok((1, _)) if byte == *b"\n" => {
-                    return parse_greeting(&self.greeting).map(Some).ok_or(BadGreeting);
+                    return parse_handshake(&self.handshake).map(Some).ok_or(BadHandshake);
                 }
-                Ok((1, _)) => self.greeting.extend(byte),
+                Ok((1, _)) => self.handshake.extend(byte),
                 Err(Errno::AGAIN) => return Ok(None),
                 _ => break,
             }
         }
-        Err(BadGreeting)
+        Err(BadHandshake)
     }
 }
 
-fn parse_greeting(line: &[u8]) -> Option<u32> {
+fn parse_handshake(line: &[u8]) -> Option<u32> {
     let mut words = str::from_utf8(line).ok()?.split_whitespace();
     let (verb, port) = (words.next()?, words.next()?.parse().ok()?);
     verb.eq_ignore_ascii_case("connect").then_some(port)

@@ -3,8 +3,8 @@
 use libc::{SYS_fdatasync, SYS_pwritev, c_long};
 
 use super::*;
-use crate::devices::intercept::{Answer, intercept};
-use crate::lifecycle::Lifecycle;
+use crate::sys::intercept::{Answer, intercept};
+use crate::runtime::Lifecycle;
 use crate::{Exit, Result};
 
 /// Serves one request, failing the call `fails.0` with the error `fails.1`. Checks at each call
@@ -78,7 +78,7 @@ fn once_a_flush_has_failed_none_succeeds_until_the_file_is_opened_again() {
     assert_eq!((status, rig.plainly(&flush, 0).0), (IO_ERROR, IO_ERROR));
     let (_file, drive) = image(SECTORS);
     let disk = Disk::open(&drive.path, false).unwrap();
-    assert!(replace_disk(&rig.driver.transport, disk, Duration::ZERO));
+    assert!(replace_disk(&rig.driver.core, disk, Duration::ZERO));
     assert_eq!(rig.plainly(&flush, 0).0, OK);
 }
 
@@ -86,11 +86,11 @@ fn once_a_flush_has_failed_none_succeeds_until_the_file_is_opened_again() {
 fn end(rig: &Rig, answer: fn() -> Answer) -> (usize, Result<()>) {
     let lifecycle = Lifecycle::new().unwrap();
     lifecycle.end(Ok(Exit::Stopped));
-    let transport = &rig.driver.transport;
-    let shared = transport.inspect(Block::shared);
-    transport.wake();
+    let core = &rig.driver.core;
+    let shared = core.inspect(Block::shared);
+    core.wake();
     let mut syncs = 0;
-    let serve = || transport.serve(&lifecycle).unwrap();
+    let serve = || core.serve(&lifecycle).unwrap();
     intercept(&[SYS_fdatasync], serve, |_| {
         syncs += 1;
         assert!(shared.wait_until_closed(Duration::ZERO).is_none());
@@ -139,11 +139,11 @@ fn a_file_that_is_replaced_is_synced_while_the_drive_goes_on() {
     rig.plainly(&write(0, 9), 0);
     let (_file, drive) = image(100);
     let disk = Disk::open(&drive.path, false).unwrap();
-    let transport = &rig.driver.transport;
+    let core = &rig.driver.core;
     let mut sizes = Vec::new();
-    let replace = || assert!(replace_disk(transport, disk, Duration::ZERO));
+    let replace = || assert!(replace_disk(core, disk, Duration::ZERO));
     intercept(&[SYS_fdatasync], replace, |_| {
-        sizes.push(transport.update_within(Duration::ZERO, |block| block.server.disk.sectors));
+        sizes.push(core.update_within(Duration::ZERO, |block| block.server.disk.sectors));
         Answer::Fail(libc::EIO)
     });
     assert_eq!(sizes, [Some(100)]);
@@ -156,7 +156,7 @@ fn a_stalled_disk_holds_up_neither_statistics_nor_limits_and_refuses_a_new_file(
     rig.plainly(&write(0, 9), 0);
     rig.offer(&write(1, 9), 0, &mut Script(&[]));
     let driver = &rig.driver;
-    let shared = driver.transport.inspect(Block::shared);
+    let shared = driver.core.inspect(Block::shared);
     let (_file, other) = image(100);
     let serve = || _ = driver.settle();
     intercept(&[SYS_pwritev], serve, |_| {
@@ -164,7 +164,7 @@ fn a_stalled_disk_holds_up_neither_statistics_nor_limits_and_refuses_a_new_file(
         shared.update_limit(RateLimit::default());
         let disk = Disk::open(&other.path, false).unwrap();
         let patience = Duration::from_millis(5);
-        assert!(!replace_disk(&driver.transport, disk, patience));
+        assert!(!replace_disk(&driver.core, disk, patience));
         Answer::Continue
     });
     assert_eq!(driver.get(VIRTIO_MMIO_CONFIG), SECTORS as u32);

@@ -1,0 +1,3 @@
+//! What depends on the kind of processor.
+
+pub mod x86;

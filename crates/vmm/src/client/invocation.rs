@@ -1,0 +1,263 @@
+//! The conversation that runs one command.
+
+use std::cell::Cell;
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::AsFd;
+use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
+use std::process::ExitStatus;
+use std::time::Duration;
+
+use tallyvm_perf::Event;
+use tallyvm_protocol::Kind;
+
+use super::connection::Connection;
+use super::{Command, Output, Profile, files};
+use crate::error::{Context, Error, Result};
+
+const CHUNK: usize = 64 << 10;
+/// How long to leave an input alone that seems ready, and yet would block.
+const INPUT_RETRY: Duration = Duration::from_millis(100);
+const SIGKILL: u8 = 9;
+
+/// A program's standard input.
+pub trait Source: Read + AsFd {}
+impl<T: Read + AsFd> Source for T {}
+
+pub struct Invocation {
+    pub connection: Connection,
+    command: Command,
+    events: Vec<Event>,
+    outputs: Vec<PathBuf>,
+    /// How much of the command's own input has been sent.
+    input_sent: usize,
+    input: Input,
+    /// Whether the reader of the program's output has gone away.
+    has_lost_reader: bool,
+}
+
+#[derive(PartialEq)]
+enum Input {
+    Wanted,
+    NotYetTaken,
+    Ended,
+}
+
+impl Invocation {
+    pub fn new(mut connection: Connection, command: &Command) -> Result<Self> {
+        let (events, outputs) = (command.parse_events()?, command.output_paths()?);
+        connection.deadline.set_command_timeout(command.timeout);
+        connection.signaller = command.signaller.clone();
+        connection.send_all(&command.describe()?);
+        for event in &events {
+            let kind = if event.is_sampled() { Kind::Sample } else { Kind::Count };
+            connection.send(kind, event.as_bytes());
+        }
+        connection.send(Kind::Run, &[]);
+        Ok(Self {
+            connection,
+            command: command.clone(),
+            events,
+            outputs,
+            input_sent: 0,
+            input: Input::Wanted,
+            has_lost_reader: false,
+        })
+    }
+
+    pub fn has_outputs(&self) -> bool {
+        !self.outputs.is_empty()
+    }
+
+    pub fn collect(self) -> Result<Output> {
+        let limit = self.command.max_output;
+        let room = Cell::new(Some(limit));
+        let [mut stdout, mut stderr] = [(); 2].map(|()| Collector(Vec::new(), &room));
+        let output = self.stream(None, [&mut stdout, &mut stderr]);
+        room.get().ok_or(Error::TooMuchOutput(limit))?;
+        Ok(Output {
+            stdout: stdout.0,
+            stderr: stderr.0,
+            ..output?
+        })
+    }
+
+    pub fn stream(
+        mut self,
+        stdin: Option<&mut dyn Source>,
+        writers: [&mut dyn Write; 2],
+    ) -> Result<Output> {
+        let mut output = Output::default();
+        let sampled = self.command.sampling.as_ref().zip(self.events.last());
+        output.profile = sampled.map(|(it, event)| Profile(tallyvm_perf::Profile::new(event.as_bytes(), it.max_bytes)));
+        let status = self.follow(stdin, writers, &mut output);
+        self.connection.signaller = None;
+        if let Some(signal) = self.connection.cancelling_signal {
+            output.status = ExitStatus::from_raw(signal.into());
+            output.counts.clear();
+            if let Some(profile) = &mut output.profile {
+                profile.0.mark_truncated();
+            }
+        } else {
+            output.status = status?;
+            self.finish(&mut output)?;
+        }
+        if self.has_lost_reader {
+            output.status = ExitStatus::from_raw(libc::SIGPIPE);
+        }
+        Ok(output)
+    }
+
+    /// Returns when the program has ended.
+    fn follow(
+        &mut self,
+        mut stdin: Option<&mut dyn Source>,
+        [stdout, stderr]: [&mut dyn Write; 2],
+        output: &mut Output,
+    ) -> Result<ExitStatus> {
+        loop {
+            self.feed(stdin.as_deref_mut())?;
+            match self.connection.receive()? {
+                (Kind::Stdout, bytes) => self.pass_on(&bytes, stdout)?,
+                (Kind::Stderr, bytes) => self.pass_on(&bytes, stderr)?,
+                (Kind::Exited, status) => {
+                    return Ok(ExitStatus::from_raw(self.connection.parse_u32(&status)?.cast_signed()));
+                }
+                (kind, payload) => self.handle(kind, payload, output)?,
+            }
+        }
+    }
+
+    fn pass_on(&mut self, bytes: &[u8], to: &mut dyn Write) -> Result<()> {
+        use ErrorKind::{BrokenPipe, ConnectionReset};
+        if self.has_lost_reader {
+            return Ok(());
+        }
+        match to.write_all(bytes).and_then(|()| to.flush()) {
+            Err(error) if matches!(error.kind(), BrokenPipe | ConnectionReset) => {
+                // The call goes on, to collect the counts and the last samples.
+                self.has_lost_reader = true;
+                self.connection.signal(SIGKILL);
+                Ok(())
+            }
+            result => result.context("pass on the program's output"),
+        }
+    }
+
+    /// Sends more input if the agent wants it, unless the agent speaks before `stdin` does.
+    fn feed(&mut self, stdin: Option<&mut (dyn Source + '_)>) -> Result<()> {
+        if self.input != Input::Wanted {
+            return Ok(());
+        }
+        let mut rest = self.command.input[self.input_sent..].chunks(CHUNK);
+        if let Some(chunk) = rest.next() {
+            self.connection.send(Kind::Stdin, chunk);
+            (self.input_sent, self.input) = (self.input_sent + chunk.len(), Input::NotYetTaken);
+        }
+        match stdin {
+            None if rest.next().is_none() => self.send_input(&[]),
+            Some(stdin) if self.input == Input::Wanted => self.feed_from(stdin)?,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn feed_from(&mut self, stdin: &mut dyn Source) -> Result<()> {
+        self.connection.await_answer()?;
+        while self.input == Input::Wanted && self.connection.wait_for(stdin.as_fd())? {
+            let mut buffer = vec![0; CHUNK];
+            match stdin.read(&mut buffer) {
+                Ok(length) => self.send_input(&buffer[..length]),
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    if self.connection.wait_for_frame(INPUT_RETRY)? {
+                        break;
+                    }
+                }
+                // An input that cannot be read, such as a terminal that has hung up, has ended.
+                Err(_) => self.send_input(&[]),
+            }
+        }
+        Ok(())
+    }
+
+    fn send_input(&mut self, bytes: &[u8]) {
+        self.connection.send(Kind::Stdin, bytes);
+        self.input = match bytes {
+            [] => Input::Ended,
+            _ => Input::NotYetTaken,
+        };
+    }
+
+    /// Takes a frame that is neither the program's output nor its end.
+    fn handle(&mut self, kind: Kind, payload: Vec<u8>, output: &mut Output) -> Result<()> {
+        match (kind, &mut output.profile) {
+            (Kind::Taken, _) if self.input == Input::Ended => {}
+            // An agent that claims to have taken what it has not read would make the rest pile up.
+            (Kind::Taken, _) if !self.connection.is_backed_up() => self.input = Input::Wanted,
+            (Kind::Records, Some(Profile(profile))) => profile.extend(&payload),
+            (Kind::MaxStack, Some(Profile(profile))) => profile.set_max_stack(self.connection.parse_u32(&payload)?),
+            (Kind::Lost, Some(Profile(profile))) => match payload.try_into() {
+                Ok(count) => profile.set_lost(u64::from_le_bytes(count)),
+                Err(_) => profile.mark_truncated(),
+            },
+            (Kind::OutOfMemory, _) => output.ran_out_of_memory = true,
+            (Kind::Counted, _) => {
+                let event = self.counted().nth(output.counts.len());
+                let count = event.and_then(|event| event.count(&payload));
+                output.counts.push(count.ok_or_else(|| self.connection.protocol_error())?);
+            }
+            (Kind::NotCounted, _) => return Err(self.cannot_count(&payload)?),
+            _ => {
+                let refusal = self.command.refusal((kind, payload));
+                return Err(refusal.unwrap_or_else(|| self.connection.protocol_error()));
+            }
+        }
+        Ok(())
+    }
+
+    fn counted(&self) -> impl Iterator<Item = &Event> {
+        self.events.iter().filter(|event| !event.is_sampled())
+    }
+
+    fn cannot_count(&self, payload: &[u8]) -> Result<Error> {
+        let (index, number) = payload.split_at(payload.len() / 2);
+        let event = self.events.get(self.connection.parse_u32(index)? as usize);
+        Ok(Error::CannotCount {
+            event: event.ok_or_else(|| self.connection.protocol_error())?.name().into(),
+            cause: io::Error::from_raw_os_error(self.connection.parse_u32(number)?.cast_signed()),
+        })
+    }
+
+    fn finish(&mut self, output: &mut Output) -> Result<()> {
+        if output.counts.len() != self.counted().count() {
+            return Err(self.connection.protocol_error());
+        }
+        if self.connection.has_killed {
+            return Ok(());
+        }
+        for path in &self.outputs {
+            match files::save(&mut self.connection, path) {
+                Err(missing @ Error::GuestFile { .. }) => output.missing_outputs.push(missing),
+                result => result?,
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Keeps output for as long as there is room, which two of them share.
+struct Collector<'a>(Vec<u8>, &'a Cell<Option<usize>>);
+
+impl Write for Collector<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let Self(kept, room) = self;
+        room.update(|room| room?.checked_sub(bytes.len()));
+        room.get().ok_or(ErrorKind::StorageFull)?;
+        kept.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

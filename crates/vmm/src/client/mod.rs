@@ -1,0 +1,24 @@
+//! The host's side of the guest's agent, which it does not trust.
+
+mod agent;
+mod command;
+mod connection;
+mod deadline;
+mod diagnosis;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod exercise;
+mod files;
+mod invocation;
+mod profile;
+mod running;
+mod signaller;
+#[cfg(test)]
+mod tests;
+
+pub use agent::AgentClient;
+pub use command::{Command, Output};
+pub use connection::Guest;
+pub use invocation::Source;
+pub use profile::Profile;
+pub use running::Running;
+pub use signaller::Signaller;

@@ -1,0 +1,178 @@
+//! Collects a machine's settings.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use tallyvm_vpmu as pmu;
+
+use super::{Balloon, Drive, Entropy, Interface, Machine, Vsock};
+use crate::error::Result;
+
+/// A machine's settings, before they are checked. [`Config::builder`](crate::Config::builder) makes one.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ConfigBuilder {
+    pub(crate) kernel: PathBuf,
+    pub(crate) initrd: Option<PathBuf>,
+    pub(crate) boot_args: Option<String>,
+    pub(crate) cmdline: String,
+    pub(crate) machine: Machine,
+    pub(crate) programs: Vec<OsString>,
+    pub(crate) files: Vec<PathBuf>,
+    pub(crate) modules: Option<PathBuf>,
+}
+
+impl ConfigBuilder {
+    pub(crate) fn new(kernel: PathBuf) -> Self {
+        Self {
+            kernel,
+            initrd: None,
+            boot_args: None,
+            cmdline: String::new(),
+            machine: Machine::default(),
+            programs: Vec::new(),
+            files: Vec::new(),
+            modules: None,
+        }
+    }
+
+    /// Sets the initial RAM disk. A program's files are unpacked over it.
+    pub fn initrd(mut self, path: impl Into<PathBuf>) -> Self {
+        self.initrd = Some(path.into());
+        self
+    }
+
+    /// Sets kernel arguments. They follow the built-in ones, and so override them.
+    pub fn cmdline(mut self, arguments: impl Into<String>) -> Self {
+        self.cmdline = arguments.into();
+        self
+    }
+
+    /// Replaces the built-in kernel arguments, with the meaning of Firecracker's `boot_args`.
+    ///
+    /// `pci=off`, the root drive's arguments and the addresses of the virtio devices are added,
+    /// ahead of any `--`. Without `reboot=panic_warm` a panic ends the machine as a reboot, or,
+    /// without `panic=`, not at all. As the guest need not be Linux, its memory only has to hold
+    /// the kernel and the initrd, unless it is to run a program.
+    pub fn boot_args(mut self, arguments: impl Into<String>) -> Self {
+        self.boot_args = Some(arguments.into());
+        self
+    }
+
+    /// Adds a PS/2 keyboard, for [`Vm::send_ctrl_alt_del`](crate::Vm::send_ctrl_alt_del).
+    pub fn keyboard(mut self, has_keyboard: bool) -> Self {
+        self.machine.has_keyboard = has_keyboard;
+        self
+    }
+
+    /// Tells the guest that each pair of vCPUs is the two threads of a core. Their number must
+    /// then be even, or 1. It does not change where they run.
+    pub fn smt(mut self, has_smt: bool) -> Self {
+        self.machine.has_smt = has_smt;
+        self
+    }
+
+    /// Sets the number of vCPUs, from 1 (the default) to 32.
+    pub fn cpus(mut self, count: u32) -> Self {
+        self.machine.cpus = count;
+        self
+    }
+
+    /// Sets the size of memory, 256 MiB by default. The host backs only what the guest touches.
+    pub fn memory_mib(mut self, size: u64) -> Self {
+        self.machine.memory_mib = size;
+        self
+    }
+
+    /// Asks for a PMU. By default the guest has none.
+    pub fn pmu(mut self, request: pmu::Request) -> Self {
+        self.machine.pmu = request;
+        self
+    }
+
+    /// Places each vCPU on the next of these host CPUs, starting over when they run out.
+    ///
+    /// With NMI passthrough all of them must be able to arm. Unpinned vCPUs then share those CPUs
+    /// that can, among the ones on which the thread that starts the VM may run.
+    pub fn pin(mut self, host_cpus: impl IntoIterator<Item = usize>) -> Self {
+        self.machine.pin = host_cpus.into_iter().collect();
+        self
+    }
+
+    /// Adds a disk. Linux names them `/dev/vda` and onward: the root, then the rest in this order.
+    pub fn drive(mut self, drive: Drive) -> Self {
+        let place = if drive.root {
+            0
+        } else {
+            self.machine.drives.len()
+        };
+        self.machine.drives.insert(place, drive);
+        self
+    }
+
+    /// Adds a network interface. Linux names them `eth0` and onward, in this order.
+    pub fn interface(mut self, interface: Interface) -> Self {
+        self.machine.interfaces.push(interface);
+        self
+    }
+
+    /// Joins the guest's vsock to Unix sockets. A program's agent shares the device, and takes the
+    /// first call to the host's port 1024.
+    pub fn vsock(mut self, vsock: Vsock) -> Self {
+        self.machine.vsock = Some(vsock);
+        self
+    }
+
+    /// Gives the guest an entropy device.
+    pub fn entropy(mut self, entropy: Entropy) -> Self {
+        self.machine.entropy = Some(entropy);
+        self
+    }
+
+    /// Gives the guest a balloon.
+    pub fn balloon(mut self, balloon: Balloon) -> Self {
+        self.machine.balloon = Some(balloon);
+        self
+    }
+
+    /// Copies one of the host's programs into the guest, which then boots into the agent, ready for
+    /// [`Vm::run`](crate::Vm::run) with a command of this name.
+    ///
+    /// It is a path, a name on `PATH`, or the name of a [`file`](Self::file). Its shared libraries
+    /// and its interpreter come with it, each at its path on the host.
+    ///
+    /// With a root [`Drive`], that disk is the guest's `/`, and all that was copied in is under
+    /// `/dev/host`. If the disk has a program of this name, that one runs.
+    pub fn program(mut self, name: impl Into<OsString>) -> Self {
+        self.programs.push(name.into());
+        self.machine.has_agent = true;
+        self
+    }
+
+    /// Copies a file into the guest's working directory, which has the same path as the caller's.
+    /// A program comes with all that it needs to run. This too boots the guest into the agent.
+    pub fn file(mut self, path: impl Into<PathBuf>) -> Self {
+        self.files.push(path.into());
+        self.machine.has_agent = true;
+        self
+    }
+
+    /// Names the kernel's directory under `/lib/modules`. The agent then loads the drivers that the
+    /// machine needs, and ext4 if it has a disk. See [`InstalledKernel`](crate::InstalledKernel).
+    pub fn modules(mut self, directory: impl Into<PathBuf>) -> Self {
+        self.modules = Some(directory.into());
+        self
+    }
+
+    /// Keeps track of the pages that change, for [`Vm::snapshot_diff`](crate::Vm::snapshot_diff).
+    /// It costs the guest its huge pages, and so some speed.
+    pub fn track_dirty_pages(mut self, is_on: bool) -> Self {
+        self.machine.tracks_dirty_pages = is_on;
+        self
+    }
+
+    /// Checks what [`build`](Self::build) can without opening a file.
+    pub fn check(&self) -> Result<()> {
+        self.machine.check()
+    }
+}

@@ -1,0 +1,9 @@
+//! A machine's threads, and the one state machine by which they run, pause and end.
+
+mod lifecycle;
+pub mod placement;
+mod threads;
+pub mod vcpu;
+
+pub use lifecycle::{Lifecycle, Saving};
+pub use threads::{Threads, spawn_thread};

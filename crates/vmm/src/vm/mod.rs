@@ -1,0 +1,23 @@
+//! The library's face: a [`Config`], and the [`Vm`] that is made from it. All that spans the
+//! layers below is here.
+
+mod builder;
+mod commands;
+mod config;
+mod control;
+mod devices;
+mod host;
+mod installed_kernel;
+mod machine;
+mod probes;
+#[cfg(feature = "flame-graph")]
+mod profile;
+mod restore;
+mod snapshots;
+mod snapshotter;
+
+pub use builder::VmBuilder;
+pub use config::Config;
+pub use host::{guest_counters, nmi_verdict, probe};
+pub use installed_kernel::InstalledKernel;
+pub use machine::{Vcpu, Vm};
