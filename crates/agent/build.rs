@@ -1,7 +1,10 @@
 //! Compiles this crate a second time, as the static executable that the library embeds.
 //!
-//! Stable Cargo cannot depend on an executable, and a nested Cargo would need the registry and the
-//! workspace. One call of rustc works wherever the package builds.
+//! Stable Cargo cannot depend on an executable, so this script calls rustc: once for the protocol,
+//! and once for the agent. That rules out crates from a registry, because Cargo does not tell a
+//! build script where their sources are. A nested Cargo is no way around this. It sees neither the
+//! user's lock file nor, in general, their configuration, so it would choose other versions, and
+//! fail in a vendored build.
 
 use std::env;
 use std::process::Command;

@@ -1,4 +1,4 @@
-//! The guest's other processes. Init inherits orphans, so one thread reaps them all.
+//! Starts and reaps the guest's other processes. Init inherits orphans, so one thread reaps all.
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
@@ -7,19 +7,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
-use crate::sys::SIGKILL;
-
-const P_ALL: c_int = 0;
-const WNOHANG: c_int = 1;
-const WEXITED: c_int = 4;
-const WNOWAIT: c_int = 0x100_0000;
-
-// SAFETY: these are the C library's signatures, and a `siginfo_t` has 128 bytes.
-unsafe extern "C" {
-    safe fn waitid(kind: c_int, id: u32, information: &mut [u64; 16], options: c_int) -> c_int;
-    safe fn waitpid(pid: c_int, status: &mut c_int, options: c_int) -> c_int;
-    safe fn kill(pid: c_int, signal: c_int) -> c_int;
-}
+use crate::ffi::{self, P_ALL, SIGKILL, WEXITED, WNOHANG, WNOWAIT, siginfo_t};
 
 #[derive(Default)]
 pub struct Children {
@@ -29,53 +17,57 @@ pub struct Children {
 
 #[derive(Default)]
 struct State {
-    /// Where each program's wait status goes.
-    awaited: BTreeMap<c_int, PipeWriter>,
-    has_any: bool,
+    /// For each running program's PID, the pipe to which its wait status will be written.
+    status_pipes: BTreeMap<c_int, PipeWriter>,
+    has_children: bool,
 }
 
-/// A program, which leads a process group.
+/// A started program. It leads a process group of its own.
 pub struct Child {
     pid: c_int,
-    /// Readable once it has ended.
-    pub ending: PipeReader,
+    /// Becomes readable when the program has exited.
+    pub status_pipe: PipeReader,
 }
 
 impl Children {
     pub fn spawn(&self, mut command: Command) -> io::Result<Child> {
-        let (ending, report) = io::pipe()?;
-        // Held throughout, because the standard library itself reaps a child that fails to start.
+        let (status_pipe, writer) = io::pipe()?;
+        // The lock keeps the reaper out, because the standard library itself waits for a child that
+        // fails to start.
         let mut state = self.lock();
         let pid = command.process_group(0).spawn()?.id().cast_signed();
-        state.awaited.insert(pid, report);
-        state.has_any = true;
+        state.status_pipes.insert(pid, writer);
+        state.has_children = true;
         self.changed.notify_all();
-        Ok(Child { pid, ending })
+        Ok(Child { pid, status_pipe })
     }
 
-    /// The body of the reaping thread.
+    /// Reaps children for ever, so it needs a thread of its own.
     pub fn reap(&self) {
         loop {
-            drop(self.changed.wait_while(self.lock(), |state| !state.has_any));
-            waitid(P_ALL, 0, &mut [0; _], WEXITED | WNOWAIT);
-            let (mut state, mut status) = (self.lock(), 0);
-            match waitpid(-1, &mut status, WNOHANG) {
-                ..0 => {
-                    state.has_any = false;
-                    self.changed.notify_all();
-                }
-                pid => {
-                    let report = state.awaited.remove(&pid);
-                    _ = report.map(|mut report| report.write(&status.to_le_bytes()));
-                }
+            self.wait_while(|state| !state.has_children);
+            // This blocks without reaping, so that the lock is free while it waits.
+            ffi::waitid(P_ALL, 0, &mut siginfo_t::default(), WEXITED | WNOWAIT);
+            let mut state = self.lock();
+            let mut status = 0;
+            let pid = ffi::waitpid(-1, &mut status, WNOHANG);
+            if pid < 0 {
+                state.has_children = false;
+                self.changed.notify_all();
+            } else if let Some(mut pipe) = state.status_pipes.remove(&pid) {
+                _ = pipe.write(&status.to_le_bytes());
             }
         }
     }
 
-    /// Returns once no other process is left.
+    /// Kills every other process, and waits until all have been reaped.
     pub fn kill_all(&self) {
-        kill(-1, SIGKILL);
-        drop(self.changed.wait_while(self.lock(), |state| state.has_any));
+        ffi::kill(-1, SIGKILL);
+        self.wait_while(|state| state.has_children);
+    }
+
+    fn wait_while(&self, condition: impl FnMut(&mut State) -> bool) {
+        drop(self.changed.wait_while(self.lock(), condition));
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
@@ -85,11 +77,12 @@ impl Children {
 
 impl Child {
     pub fn signal_group(&self, signal: c_int) {
-        kill(-self.pid, signal);
+        ffi::kill(-self.pid, signal);
     }
 
     pub fn wait_status(&mut self) -> io::Result<[u8; 4]> {
         let mut status = [0; _];
-        self.ending.read_exact(&mut status).and(Ok(status))
+        self.status_pipe.read_exact(&mut status)?;
+        Ok(status)
     }
 }

@@ -1,17 +1,19 @@
-//! Moves onto the root disk, and leaves the disks clean.
+//! Switches to the root disk at boot, and flushes the disks before the machine stops.
 
 use std::fs::Permissions;
 use std::os::unix::fs::{PermissionsExt, chroot};
 use std::path::Path;
 use std::{env, fs, io};
 
+use tallyvm_protocol::HOST_FILES;
+
+use crate::ffi::{self, MS_BIND, MS_MOVE, MS_RDONLY, MS_REMOUNT, MS_SILENT};
 use crate::mounts;
-use crate::protocol::HOST_FILES;
-use crate::sys::{self, MS_BIND, MS_MOVE, MS_RDONLY, MS_REMOUNT, MS_SILENT, because};
+use crate::sys::{self, context};
 
 const ROOT_DISK: &str = "/dev/vda";
 const NEW_ROOT: &str = "/.tallyvm-root";
-/// What every root needs, with its permissions.
+/// The directories that every root needs, with their permissions.
 const DIRECTORIES: [(&str, u32); 5] = [
     ("dev", 0o755),
     ("etc", 0o755),
@@ -26,7 +28,7 @@ pub fn switch_root(is_read_only: bool) -> io::Result<()> {
     mount_root_disk(if is_read_only { MS_RDONLY } else { 0 })?;
     fs::create_dir(HOST_FILES)?;
     sys::mount("/", HOST_FILES, "", MS_BIND, "")?;
-    add_missing_directories(is_read_only).map_err(because(
+    add_missing_directories(is_read_only).map_err(context(
         "cannot add /dev, /etc, /proc, /sys and /tmp to the root disk",
     ))?;
     for directory in ["/dev", "/proc", "/sys"] {
@@ -59,7 +61,7 @@ fn add_missing_directories(is_read_only: bool) -> io::Result<()> {
     }
 }
 
-/// Tries each file system of the kernel's, as the kernel itself would.
+/// Tries each file system type that the kernel has, as the kernel does when it mounts a root.
 fn mount_root_disk(flags: u64) -> io::Result<()> {
     if !Path::new(ROOT_DISK).exists() {
         return Err(io::Error::other(
@@ -67,7 +69,11 @@ fn mount_root_disk(flags: u64) -> io::Result<()> {
         ));
     }
     let list = fs::read_to_string("/proc/filesystems")?;
-    let kinds = Vec::from_iter(list.lines().filter_map(|line| line.strip_prefix('\t')));
+    // Those that need no device start with "nodev", and the others with a tab.
+    let kinds: Vec<_> = list
+        .lines()
+        .filter_map(|line| line.strip_prefix('\t'))
+        .collect();
     for kind in &kinds {
         match sys::mount(ROOT_DISK, NEW_ROOT, kind, flags | MS_SILENT, "") {
             Err(error) if error.kind() == io::ErrorKind::InvalidInput => {}
@@ -77,7 +83,7 @@ fn mount_root_disk(flags: u64) -> io::Result<()> {
                      check the image with fsck, or run it once writable",
                 ));
             }
-            result => return result.map_err(because("cannot mount the root disk")),
+            result => return result.map_err(context("cannot mount the root disk")),
         }
     }
     Err(io::Error::other(format!(
@@ -86,13 +92,14 @@ fn mount_root_disk(flags: u64) -> io::Result<()> {
     )))
 }
 
-/// Writes out all that is cached and closes each journal. No other process may be left.
-pub fn settle() {
-    sys::sync();
+/// Writes out cached data and closes each journal. Every other process must be gone, because a file
+/// that is open for writing prevents the remount.
+pub fn sync_and_remount_read_only() {
+    ffi::sync();
     let mounts = fs::read_to_string("/proc/mounts").unwrap_or_default();
     let on_disks = mounts.lines().filter(|line| line.starts_with("/dev/"));
-    for place in on_disks.filter_map(|line| line.split(' ').nth(1)) {
-        // Its data is safe either way.
-        _ = sys::mount("", place, "", MS_REMOUNT | MS_RDONLY, "");
+    for target in on_disks.filter_map(|line| line.split(' ').nth(1)) {
+        // If this fails, the data has been synced all the same.
+        _ = sys::mount("", target, "", MS_REMOUNT | MS_RDONLY, "");
     }
 }

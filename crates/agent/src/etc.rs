@@ -1,6 +1,6 @@
-//! The files of `/etc` that the C library reads. Those that the user has brought win.
+//! Writes the files in `/etc` that the C library reads, unless the user has supplied them.
 //!
-//! Most programs do without them, so one that cannot be written stops nothing.
+//! Most programs run without these files, so a failure to write one is ignored.
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
@@ -9,7 +9,7 @@ use std::path::Path;
 
 use crate::mounts;
 
-/// It resolves with any image's `/etc/hosts`, which programs such as Java's ask of a host's name.
+/// Some programs, such as Java, look up the host name. This one is in every image's `/etc/hosts`.
 const HOST_NAME: &str = "localhost";
 const HOST_NAME_SETTING: &str = "/proc/sys/kernel/hostname";
 
@@ -27,7 +27,7 @@ const DEFAULTS: [(&str, &str); 5] = [
     ("/etc/resolv.conf", ""),
 ];
 
-/// For the initramfs. A root disk has its own.
+/// Adds the default files to the initramfs. A root disk brings its own.
 pub fn add_defaults() {
     for (path, text) in DEFAULTS {
         _ = File::create_new(path).and_then(|mut file| file.write_all(text.as_bytes()));
@@ -48,7 +48,7 @@ pub fn add_name_servers(lines: &str) {
     append_unless_present(Path::new("/etc/resolv.conf"), "nameserver", lines);
 }
 
-/// Adds `lines` to a file that lacks `word`. On a read-only root the change lives in memory.
+/// Appends `lines` unless the file has `word`. On a read-only root, the change is kept in memory.
 fn append_unless_present(path: &Path, word: &str, lines: &str) {
     let old = fs::read(path).unwrap_or_default();
     if has_word(&String::from_utf8_lossy(&old), word) {
@@ -68,7 +68,7 @@ fn append_unless_present(path: &Path, word: &str, lines: &str) {
         return;
     }
     if path.exists() {
-        _ = mounts::cover_file(path, &[&old, addition.as_bytes()].concat());
+        _ = mounts::shadow_file(path, &[&old, addition.as_bytes()].concat());
     } else {
         _ = mounts::add_to_read_only_directory(Path::new("/etc"), append);
     }
@@ -76,7 +76,9 @@ fn append_unless_present(path: &Path, word: &str, lines: &str) {
 
 fn has_word(text: &str, word: &str) -> bool {
     let lines = text.lines().filter_map(|line| line.split('#').next());
-    lines.flat_map(str::split_whitespace).any(|it| it == word)
+    lines
+        .flat_map(str::split_whitespace)
+        .any(|found| found == word)
 }
 
 #[cfg(test)]

@@ -4,17 +4,19 @@ use std::convert::Infallible;
 use std::fs::File;
 use std::{io, process, thread};
 
-use crate::protocol::CONSOLE_PREFIX;
-use crate::request::{self, Guest};
-use crate::setup::Setup;
-use crate::sys::{self, because};
-use crate::{etc, mounts, network, protocol, vsock};
+use tallyvm_protocol::{CONSOLE_PREFIX, PORT};
 
-/// Serves the host. If it cannot, it says why and powers the machine off.
+use crate::guest::Guest;
+use crate::setup::Setup;
+use crate::sys::{self, context};
+use crate::{etc, mounts, network, request, vsock};
+
+/// Sets the guest up and serves the host's requests. If that fails, it prints the reason on the
+/// console and powers the machine off.
 ///
 /// # Panics
 ///
-/// In any process but init.
+/// Panics unless it runs as process 1.
 pub fn main() {
     assert_eq!(process::id(), 1, "the agent runs only as a guest's init");
     let Err(error) = serve();
@@ -28,29 +30,37 @@ fn serve() -> io::Result<Infallible> {
     sys::raise_limit_on_open_files();
     // A kernel without CONFIG_INET can still run programs.
     _ = network::bring_up("lo", &[]);
-    let guest = &*Box::leak(Box::new(Guest::new(Setup::obey()?)));
-    // By now the root may be a disk.
+    let setup = Setup::apply()?;
+    let guest: &Guest = Box::leak(Box::new(Guest::new(setup)));
+    // This comes after the setup, which may have switched the root to a disk.
     etc::add_localhost();
 
-    let unreachable = because(
+    let vsock_context = context(
         "cannot reach the host over vsock, for which the kernel needs CONFIG_ACPI, \
          CONFIG_VIRTIO_MMIO and CONFIG_VIRTIO_VSOCKETS, built in or among the modules that it is given",
     );
-    let listener = vsock::listen(protocol::PORT).map_err(&unreachable)?;
+    let listener = vsock::listen(PORT).map_err(&vsock_context)?;
     thread::Builder::new().spawn(|| guest.children.reap())?;
-    vsock::knock(protocol::PORT).map_err(&unreachable)?;
+    vsock::notify_host(PORT).map_err(&vsock_context)?;
     loop {
-        // A call that fails is the caller's loss alone.
+        // A connection that fails must not stop the agent from serving others.
         if let Ok(host) = vsock::accept_from_host(&listener) {
-            _ = thread::Builder::new().spawn(move || answer(guest, &host));
+            _ = thread::Builder::new().spawn(move || serve_connection(guest, &host));
         }
     }
 }
 
-fn answer(guest: &Guest, host: &File) {
+fn serve_connection(guest: &Guest, host: &File) {
     use io::ErrorKind::{BrokenPipe, ConnectionReset, NotConnected, UnexpectedEof};
-    match request::answer(guest, host).map_err(|error| (error.kind(), error)) {
-        Ok(()) | Err((BrokenPipe | ConnectionReset | NotConnected | UnexpectedEof, _)) => {}
-        Err((_, error)) => eprintln!("{CONSOLE_PREFIX}{error}"),
+    let Err(error) = request::handle(guest, host) else {
+        return;
+    };
+    // Hanging up is how the host cancels a request, so it is not worth a message.
+    let has_hung_up = matches!(
+        error.kind(),
+        BrokenPipe | ConnectionReset | NotConnected | UnexpectedEof
+    );
+    if !has_hung_up {
+        eprintln!("{CONSOLE_PREFIX}{error}");
     }
 }

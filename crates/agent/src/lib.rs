@@ -6,13 +6,15 @@ mod children;
 mod command;
 mod disks;
 mod etc;
+mod ffi;
 mod files;
-mod freshness;
+mod guest;
 mod init;
 mod memory;
 mod mounts;
 mod network;
 mod perf;
+mod refresh;
 mod request;
 mod setup;
 mod sys;
@@ -24,7 +26,8 @@ pub use tallyvm_protocol as protocol;
 /// The agent as a static executable, whose entry point is [`main`].
 #[cfg(not(executable))]
 pub static EXECUTABLE: &[u8] = {
-    // With a name, the linker can keep it away from the data that every VM uses.
+    // A named static gets its own section, which the linker can place away from the data that every
+    // VM uses.
     static AGENT: [u8; include_bytes!(concat!(env!("OUT_DIR"), "/agent")).len()] =
         *include_bytes!(concat!(env!("OUT_DIR"), "/agent"));
     &AGENT

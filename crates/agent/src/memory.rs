@@ -1,77 +1,86 @@
-//! The guest's memory, which also holds its files.
+//! Keeps files from exhausting the guest's memory, and detects when a program runs out of it.
 
 use std::fs::{self, File, Metadata};
-use std::io::{ErrorKind, Read, Seek, SeekFrom};
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
-use crate::sys::{self, O_NONBLOCK};
+use crate::ffi::{O_NONBLOCK, RAMFS_MAGIC, TMPFS_MAGIC};
+use crate::sys;
 
-const TMPFS_MAGIC: u64 = 0x0102_1994;
-const RAMFS_MAGIC: u64 = 0x8584_58f6;
-/// What files must leave for the agent, and for the program to say that they do not fit.
+/// The memory that files must leave free, so that the agent keeps working and the program can
+/// report that the file system is full.
 const RESERVE: u64 = 4 << 20;
 
-/// The bytes that further files can have.
-fn room_for_files() -> Option<u64> {
-    let figures = fs::read_to_string("/proc/meminfo").ok()?;
-    let line = figures
+/// Returns how many more bytes of files fit in memory.
+fn available_for_files() -> Option<u64> {
+    let meminfo = fs::read_to_string("/proc/meminfo").ok()?;
+    let line = meminfo
         .lines()
-        .find_map(|it| it.strip_prefix("MemAvailable:"))?;
+        .find_map(|line| line.strip_prefix("MemAvailable:"))?;
     let kibibytes: u64 = line.trim_end_matches("kB").trim().parse().ok()?;
     // The kernel spends a little more on keeping track of each page.
-    let room = (kibibytes - kibibytes / 64) * 1024;
-    Some(room.saturating_sub(RESERVE).max(room / 2))
+    let available = (kibibytes - kibibytes / 64) * 1024;
+    Some(available.saturating_sub(RESERVE).max(available / 2))
 }
 
-/// The options of a tmpfs at `place` that may fill the memory, but not exhaust it.
-pub fn tmpfs_limits(place: impl AsRef<Path>) -> String {
-    let used = match sys::file_system(place) {
-        Ok(it) if it.magic == TMPFS_MAGIC => (it.blocks - it.free_blocks) * it.block_size,
+/// Returns mount options that let a tmpfs at `mount_point` use the free memory, except a reserve.
+pub fn tmpfs_limits(mount_point: impl AsRef<Path>) -> String {
+    let used = match sys::statfs(mount_point) {
+        Ok(stats) if stats.f_type == TMPFS_MAGIC => {
+            (stats.f_blocks - stats.f_bfree) * stats.f_bsize
+        }
         _ => 0,
     };
     // A size of 0 means no limit.
-    let size = room_for_files().map_or(0, |room| used + room);
+    let size = available_for_files().map_or(0, |available| used + available);
     format!("size={size},nr_inodes=0")
 }
 
-/// A ramfs fills a file's holes when they are read, and never frees them.
-pub fn has_room_to_read(path: &Path, file: &Metadata) -> bool {
+/// Returns whether the file can be read without exhausting memory. A ramfs allocates pages for the
+/// holes of a sparse file when they are read, and never frees them.
+pub fn has_memory_to_read(path: &Path, file: &Metadata) -> bool {
     let holes = file.len().saturating_sub(file.blocks() * 512);
-    let is_on_ramfs = || sys::file_system(path).is_ok_and(|it| it.magic == RAMFS_MAGIC);
-    holes == 0 || !is_on_ramfs() || room_for_files().is_none_or(|room| holes <= room)
+    let is_on_ramfs = || sys::statfs(path).is_ok_and(|stats| stats.f_type == RAMFS_MAGIC);
+    holes == 0 || !is_on_ramfs() || available_for_files().is_none_or(|available| holes <= available)
 }
 
-/// Looks out for a lack of memory while a program runs.
+/// Detects whether the guest runs out of memory while a program runs.
 ///
-/// It reads the kernel's log, since a small kernel keeps no count of the processes that it kills.
-pub struct Shortage {
+/// It reads the kernel's log, because a minimal kernel does not count its OOM kills.
+pub struct OomMonitor {
     log: Option<File>,
 }
 
-impl Shortage {
-    pub fn watch() -> Self {
-        let mut options = File::options();
-        let log = options
-            .read(true)
-            .custom_flags(O_NONBLOCK)
-            .open("/dev/kmsg");
-        let at_end = log.and_then(|mut log| log.seek(SeekFrom::End(0)).and(Ok(log)));
-        Self { log: at_end.ok() }
+impl OomMonitor {
+    pub fn start() -> Self {
+        Self {
+            log: open_log_at_end().ok(),
+        }
     }
 
-    /// A process that was killed always counts. A refusal counts only if the program has failed,
-    /// for many try a large allocation and then do without.
-    pub fn has_struck(self, has_failed: bool) -> bool {
-        let log = self.log.map(messages).unwrap_or_default();
+    /// Returns whether memory has run out since the start. An OOM kill always counts. A refused
+    /// allocation counts only if the program has failed, because many programs try a large
+    /// allocation and then do without it.
+    pub fn ran_out(self, has_failed: bool) -> bool {
+        let log = self.log.map(read_messages).unwrap_or_default();
         let has_killed = log.contains("invoked oom-killer") || log.contains("Out of memory: Kill");
         let has_refused =
             || log.contains("not enough memory for the allocation") || files_are_at_their_limit();
-        has_killed || has_failed && has_refused()
+        has_killed || (has_failed && has_refused())
     }
 }
 
-fn messages(mut log: File) -> String {
+fn open_log_at_end() -> io::Result<File> {
+    let mut log = File::options()
+        .read(true)
+        .custom_flags(O_NONBLOCK)
+        .open("/dev/kmsg")?;
+    log.seek(SeekFrom::End(0))?;
+    Ok(log)
+}
+
+fn read_messages(mut log: File) -> String {
     /// A program could keep the log growing for as long as it is read.
     const MAX_RECORDS: usize = 10_000;
     let mut messages = String::new();
@@ -88,8 +97,6 @@ fn messages(mut log: File) -> String {
 }
 
 fn files_are_at_their_limit() -> bool {
-    let mut systems = [".", "/tmp", "/dev/shm"]
-        .into_iter()
-        .flat_map(sys::file_system);
-    systems.any(|it| it.magic == TMPFS_MAGIC && it.blocks > 0 && it.free_blocks == 0)
+    let mut systems = [".", "/tmp", "/dev/shm"].into_iter().flat_map(sys::statfs);
+    systems.any(|stats| stats.f_type == TMPFS_MAGIC && stats.f_blocks > 0 && stats.f_bfree == 0)
 }

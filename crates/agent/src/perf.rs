@@ -1,61 +1,57 @@
-//! A program's perf events, as the host has described them.
+//! Opens and reads the perf events that the host asks for.
 //!
-//! They are opened on the thread that starts the program, which inherits them and enables them by
-//! its `exec`. So they count all of it and of its children, and nothing of the agent.
+//! The events are opened on the thread that starts the program. The program inherits them, and its
+//! `exec` enables them. So they count the whole program and its children, but not the agent.
 
 use std::cell::Cell;
-use std::ffi::{c_int, c_long, c_ulong};
+use std::ffi::c_long;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{ptr, slice};
 
-use crate::protocol::{self, Kind, send};
+use tallyvm_protocol::{Kind, MAX_PAYLOAD, send};
+
+use crate::ffi::{
+    self, MAP_SHARED, PERF_FLAG_FD_CLOEXEC, PERF_FORMAT_LOST, PROT_READ, PROT_WRITE,
+    SYS_perf_event_open,
+};
 use crate::sys;
 
-const SYS_PERF_EVENT_OPEN: c_long = 298;
-const PERF_FLAG_FD_CLOEXEC: c_ulong = 8;
+const THIS_THREAD: c_long = 0;
 const ANY_CPU: c_long = -1;
-const PROT_READ_WRITE: c_int = 3;
-const MAP_SHARED: c_int = 1;
+const NO_GROUP: c_long = -1;
 
-const PAGE: usize = 4096;
-const RING_SIZE: usize = 128 * PAGE;
-/// Where `struct perf_event_mmap_page` has `data_head` and `data_tail`.
-const HEAD: usize = 1024;
-const TAIL: usize = 1032;
-/// A record has its size in 16 bits.
+const PAGE_SIZE: usize = 4096;
+const RING_SIZE: usize = 128 * PAGE_SIZE;
+/// The offsets of `data_head` and `data_tail` in `struct perf_event_mmap_page`.
+const DATA_HEAD: usize = 1024;
+const DATA_TAIL: usize = 1032;
+/// No record is larger, because its header holds its size in 16 bits.
 const MAX_RECORD: usize = 1 << 16;
-/// Where `struct perf_event_attr` has `read_format`.
+/// The offset of `read_format` in `struct perf_event_attr`.
 const READ_FORMAT: usize = 32;
-const PERF_FORMAT_LOST: u8 = 1 << 4;
 
 const MAX_STACK_SETTING: &str = "/proc/sys/kernel/perf_event_max_stack";
 const LINUX_MAX_STACK: u32 = 127;
-/// Recursive programs and interpreters go past Linux's default. A sample still has only 8 KiB.
+/// Recursive programs and interpreters have deeper stacks than Linux's default allows. This many
+/// frames still fit in a sample of 8 KiB.
 const RAISED_MAX_STACK: u32 = 1000;
-
-// SAFETY: these are the C library's signatures.
-unsafe extern "C" {
-    fn mmap(at: *mut u8, size: usize, access: c_int, flags: c_int, fd: c_int, from: i64)
-    -> *mut u8;
-    fn munmap(at: *mut u8, size: usize) -> c_int;
-}
 
 #[derive(Default)]
 pub struct Events {
     counters: Vec<File>,
     pub rings: Vec<Ring>,
-    /// The frames at which the kernel cuts a stack, if anything is sampled.
+    /// The most frames that the kernel records of a stack. It is `None` if nothing is sampled.
     max_stack: Option<u32>,
 }
 
-/// A sampling event on one CPU.
+/// A sampling event on one CPU, with its ring buffer.
 pub struct Ring {
     pub event: File,
     mapping: *mut u8,
-    /// Whether it may ever have had no room for a record.
+    /// Whether the buffer has ever been so full that the kernel may have dropped a record.
     was_full: Cell<bool>,
 }
 
@@ -77,21 +73,23 @@ impl Events {
         self.rings.iter().try_for_each(|ring| ring.drain(host))
     }
 
-    /// All that is left to say once the program has ended.
+    /// Sends the remaining samples and the final counts, once the program has exited.
     pub fn send_results(&self, host: &File) -> io::Result<()> {
         if let Some(max_stack) = self.max_stack {
             self.send_records(host)?;
             send(host, Kind::MaxStack, &max_stack.to_le_bytes())?;
             self.send_losses(host)?;
         }
-        self.counters.iter().try_for_each(|mut counter| {
+        for mut counter in &self.counters {
             let mut reading = [0; 64];
             let length = counter.read(&mut reading)?;
-            send(host, Kind::Counted, &reading[..length])
-        })
+            send(host, Kind::Counted, &reading[..length])?;
+        }
+        Ok(())
     }
 
-    /// A ring tells of a loss only ahead of its next record, which after the end never comes.
+    /// Sends the number of lost records. The kernel reports a loss in the ring only together with
+    /// the next record, and none follows once the program has exited.
     fn send_losses(&self, host: &File) -> io::Result<()> {
         match self.rings.iter().map(Ring::lost).sum::<Option<u64>>() {
             Some(lost) => send(host, Kind::Lost, &lost.to_le_bytes()),
@@ -103,7 +101,8 @@ impl Events {
     }
 }
 
-/// Also those that are isolated, offline or outside the agent's affinity: a program can get there.
+/// Lists every CPU, even those that are isolated, offline or outside the agent's affinity, because
+/// the program may still come to run on them.
 fn all_cpus() -> io::Result<Vec<c_long>> {
     let mut cpus = Vec::new();
     for entry in fs::read_dir("/sys/devices/system/cpu")? {
@@ -114,11 +113,11 @@ fn all_cpus() -> io::Result<Vec<c_long>> {
     Ok(cpus)
 }
 
-/// Returns the limit. One that the user has chosen stays.
+/// Raises the kernel's limit on stack depth, unless the user has changed it. Returns the limit.
 fn raise_max_stack() -> u32 {
     let setting = fs::read_to_string(MAX_STACK_SETTING).unwrap_or_default();
     let limit = setting.trim().parse().unwrap_or(LINUX_MAX_STACK);
-    // Linux refuses while any event samples stacks.
+    // The write fails while any event is sampling stacks.
     if limit == LINUX_MAX_STACK
         && fs::write(MAX_STACK_SETTING, RAISED_MAX_STACK.to_string()).is_ok()
     {
@@ -127,27 +126,27 @@ fn raise_max_stack() -> u32 {
     limit
 }
 
-/// Has the event count its lost records, which Linux can since 6.0.
+/// Opens an event that counts its lost records, or a plain one on kernels before Linux 6.0.
 fn open_sampling(attributes: &[u8], cpu: c_long) -> io::Result<File> {
     let mut counting_losses = attributes.to_vec();
-    counting_losses.resize(PAGE, 0);
+    counting_losses.resize(PAGE_SIZE, 0);
     counting_losses[READ_FORMAT] |= PERF_FORMAT_LOST;
     open(&counting_losses, cpu).or_else(|_| open(attributes, cpu))
 }
 
 fn open(attributes: &[u8], cpu: c_long) -> io::Result<File> {
-    // Linux reads as much as the structure says that it has, up to a page, and may correct that.
+    // Linux reads as many bytes as the structure's `size` field says, up to a page, and may write a
+    // corrected size back.
     let mut page = attributes.to_vec();
-    page.resize(PAGE, 0);
-    let (this_thread, no_group): (c_long, c_long) = (0, -1);
-    // SAFETY: the page is ours to change, and the call makes a descriptor.
+    page.resize(PAGE_SIZE, 0);
+    // SAFETY: the kernel reads and writes only within `page`, and returns a new descriptor or -1.
     unsafe {
-        sys::adopt(sys::syscall(
-            SYS_PERF_EVENT_OPEN,
+        sys::own_fd(ffi::syscall(
+            SYS_perf_event_open,
             page.as_mut_ptr(),
-            this_thread,
+            THIS_THREAD,
             cpu,
-            no_group,
+            NO_GROUP,
             PERF_FLAG_FD_CLOEXEC,
         ))
     }
@@ -155,9 +154,11 @@ fn open(attributes: &[u8], cpu: c_long) -> io::Result<File> {
 
 impl Ring {
     fn map(event: File) -> io::Result<Self> {
-        let (size, fd) = (PAGE + RING_SIZE, event.as_raw_fd());
+        let size = PAGE_SIZE + RING_SIZE;
+        let protection = PROT_READ | PROT_WRITE;
+        let fd = event.as_raw_fd();
         // SAFETY: the kernel chooses the address, so nothing of ours is replaced.
-        let mapping = unsafe { mmap(ptr::null_mut(), size, PROT_READ_WRITE, MAP_SHARED, fd, 0) };
+        let mapping = unsafe { ffi::mmap(ptr::null_mut(), size, protection, MAP_SHARED, fd, 0) };
         if mapping.addr() == usize::MAX {
             return Err(io::Error::last_os_error());
         }
@@ -168,39 +169,40 @@ impl Ring {
         })
     }
 
-    /// `None` if the event does not count them.
+    /// Returns the number of lost records, or `None` if the event does not count them.
     fn lost(&self) -> Option<u64> {
         let mut reading = [0; 16];
-        let length = (&self.event).read(&mut reading).ok()?;
+        let mut event = &self.event;
+        let length = event.read(&mut reading).ok()?;
         let lost = reading[..length].get(8..)?;
         Some(u64::from_le_bytes(lost.try_into().ok()?))
     }
 
     fn position(&self, offset: usize) -> &AtomicUsize {
-        // SAFETY: both positions are aligned words of the first page, which lives as long as `self`.
+        // SAFETY: both offsets are of aligned words in the first page, which `self` keeps mapped.
         unsafe { AtomicUsize::from_ptr(self.mapping.add(offset).cast()) }
     }
 
-    /// Sends whole records, though a frame may end in the middle of one.
+    /// Sends all the records in the buffer. One record may be split between two frames.
     fn drain(&self, host: &File) -> io::Result<()> {
-        let head = self.position(HEAD).load(Ordering::Acquire);
-        let old_tail = self.position(TAIL).load(Ordering::Relaxed);
+        let head = self.position(DATA_HEAD).load(Ordering::Acquire);
+        let old_tail = self.position(DATA_TAIL).load(Ordering::Relaxed);
         let mut tail = old_tail;
         while tail != head {
             let start = tail % RING_SIZE;
-            let length = (head - tail)
-                .min(RING_SIZE - start)
-                .min(protocol::MAX_PAYLOAD);
-            // SAFETY: the range is within the ring, and the kernel leaves it alone until the tail moves.
-            let bytes = unsafe { slice::from_raw_parts(self.mapping.add(PAGE + start), length) };
+            let length = (head - tail).min(RING_SIZE - start).min(MAX_PAYLOAD);
+            // SAFETY: the range is in the ring, and the kernel leaves it alone until the tail moves.
+            let bytes =
+                unsafe { slice::from_raw_parts(self.mapping.add(PAGE_SIZE + start), length) };
             send(host, Kind::Records, bytes)?;
             tail += length;
         }
-        // The ring has gone on filling meanwhile.
-        let used = self.position(HEAD).load(Ordering::Acquire) - old_tail;
-        let is_full = used > RING_SIZE - MAX_RECORD;
-        self.was_full.set(self.was_full.get() || is_full);
-        self.position(TAIL).store(tail, Ordering::Release);
+        // The kernel has gone on writing meanwhile, so the buffer is at its fullest now.
+        let used = self.position(DATA_HEAD).load(Ordering::Acquire) - old_tail;
+        if used > RING_SIZE - MAX_RECORD {
+            self.was_full.set(true);
+        }
+        self.position(DATA_TAIL).store(tail, Ordering::Release);
         Ok(())
     }
 }
@@ -208,6 +210,6 @@ impl Ring {
 impl Drop for Ring {
     fn drop(&mut self) {
         // SAFETY: this is the whole mapping, and nothing borrows from it any more.
-        unsafe { munmap(self.mapping, PAGE + RING_SIZE) };
+        unsafe { ffi::munmap(self.mapping, PAGE_SIZE + RING_SIZE) };
     }
 }

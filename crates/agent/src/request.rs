@@ -1,34 +1,17 @@
-//! One call of the host's.
+//! Handles one request from the host. Each request is a connection of its own.
 
 use std::fs::File;
 use std::io;
 use std::path::Path;
 
-use crate::children::Children;
+use tallyvm_protocol::{Kind, VERSION, receive, send};
+
 use crate::command::Job;
-use crate::freshness::Freshness;
-use crate::protocol::{Kind, VERSION, receive, send};
-use crate::setup::{Setup, fields};
+use crate::guest::Guest;
+use crate::setup::fields;
 use crate::{disks, files};
 
-/// What all calls share.
-pub struct Guest {
-    pub setup: Setup,
-    pub children: Children,
-    freshness: Freshness,
-}
-
-impl Guest {
-    pub fn new(setup: Setup) -> Self {
-        Self {
-            setup,
-            children: Children::default(),
-            freshness: Freshness::default(),
-        }
-    }
-}
-
-pub fn answer(guest: &Guest, host: &File) -> io::Result<()> {
+pub fn handle(guest: &Guest, host: &File) -> io::Result<()> {
     send(host, Kind::Hello, &VERSION.to_le_bytes())?;
     let max_file_size = guest.setup.max_file_size;
     let mut job = Job::new(&guest.setup);
@@ -36,9 +19,11 @@ pub fn answer(guest: &Guest, host: &File) -> io::Result<()> {
         let (kind, payload) = receive(host)?;
         let (first, second) = fields(&payload);
         match kind {
-            Kind::Refresh => guest.freshness.refresh(&payload)?,
+            Kind::Refresh => guest.refresher.refresh(&payload)?,
             Kind::Directory => job.directory = Some(first),
-            Kind::Variable => _ = job.environment.insert(first, second),
+            Kind::Variable => {
+                job.environment.insert(first, second);
+            }
             Kind::UseSockets => job.uses_sockets = true,
             Kind::Argument => job.arguments.push(first),
             Kind::Output => {
@@ -49,25 +34,30 @@ pub fn answer(guest: &Guest, host: &File) -> io::Result<()> {
             Kind::Count | Kind::Sample => job.events.push((kind, payload)),
             Kind::Run => {
                 job.run(guest, host)?;
-                return (job.outputs.iter()).try_for_each(|path| {
-                    let by_name = Path::new(path.file_name().unwrap_or_default());
-                    let mut places = [path, by_name]
-                        .map(|it| job.within_directory(it))
-                        .into_iter();
-                    let place = places.find(|it| it.exists()).unwrap_or_default();
-                    files::get(host, &place, max_file_size)
-                });
+                return send_outputs(&job, host, max_file_size);
             }
             Kind::Launch => return job.launch(guest, host),
             Kind::Get => return files::get(host, &first, max_file_size),
             Kind::Put => return files::put(host, &first),
             Kind::Settle => {
                 guest.children.kill_all();
-                disks::settle();
+                disks::sync_and_remount_read_only();
                 return send(host, Kind::Done, &[]);
             }
             Kind::Done => return send(host, Kind::Done, &[]),
             _ => return Err(io::ErrorKind::InvalidData.into()),
         }
     }
+}
+
+/// Sends each output file. If one is not at its path, a file of the same name in the working
+/// directory is sent instead.
+fn send_outputs(job: &Job, host: &File, max_file_size: u64) -> io::Result<()> {
+    for path in &job.outputs {
+        let name = Path::new(path.file_name().unwrap_or_default());
+        let candidates = [job.within_directory(path), job.within_directory(name)];
+        let found = candidates.into_iter().find(|candidate| candidate.exists());
+        files::get(host, &found.unwrap_or_default(), max_file_size)?;
+    }
+    Ok(())
 }

@@ -1,4 +1,4 @@
-//! Prepares the guest as its initramfs describes.
+//! Prepares the guest as the setup file in its initramfs describes.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -9,12 +9,14 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs, io};
 
+use tallyvm_protocol::{Kind, SETUP, receive};
+
+use crate::ffi::ENODEV;
 use crate::files::make_parent;
-use crate::protocol::{self, Kind};
-use crate::sys::{self, because};
+use crate::sys::{self, context};
 use crate::{disks, etc, network};
 
-/// What all programs start from.
+/// The settings from the setup file that apply to every request.
 #[derive(Default)]
 pub struct Setup {
     programs: BTreeMap<PathBuf, Program>,
@@ -23,18 +25,18 @@ pub struct Setup {
     pub max_file_size: u64,
 }
 
-/// What a name that the host knew of stands for.
+/// How to start a program that the host named when it built the initramfs.
 #[derive(Default)]
 struct Program {
-    /// Empty if the host did not have it.
+    /// The path of the host's copy. It is empty if the host did not have the program.
     path: PathBuf,
-    /// What the root disk has in its place.
+    /// The root disk's own copy, which is preferred to the host's.
     on_disk: Option<PathBuf>,
-    /// The loader for `path`, and where it finds libraries.
+    /// The dynamic loader for `path`, and the directories of its libraries.
     loader: Option<(PathBuf, PathBuf)>,
 }
 
-/// The parts of a payload before and after its NUL.
+/// Splits a payload at its NUL into two fields. A missing field is empty.
 pub fn fields(payload: &[u8]) -> (PathBuf, PathBuf) {
     let mut fields = payload.split(|&byte| byte == 0);
     let mut field = || PathBuf::from(OsStr::from_bytes(fields.next().unwrap_or_default()));
@@ -42,35 +44,41 @@ pub fn fields(payload: &[u8]) -> (PathBuf, PathBuf) {
 }
 
 impl Setup {
-    pub fn obey() -> io::Result<Self> {
-        let (mut setup, mut program) = (Self::default(), Program::default());
-        let mut frames = &fs::read(protocol::SETUP)?[..];
+    /// Carries out each frame of the setup file, and returns the settings for later requests.
+    pub fn apply() -> io::Result<Self> {
+        let mut setup = Self::default();
+        let mut program = Program::default();
+        let contents = fs::read(SETUP)?;
+        let mut frames = contents.as_slice();
         while !frames.is_empty() {
-            let (kind, payload) = protocol::receive(&mut frames)?;
+            let (kind, payload) = receive(&mut frames)?;
             let (first, second) = fields(&payload);
             match kind {
                 Kind::Module => {
                     let action = format!("cannot load {first:?}; is it this kernel's?");
                     match sys::load_module(&first) {
-                        // A module for a feature that the processor lacks says this.
-                        Err(error) if error.raw_os_error() == Some(sys::ENODEV) => {}
-                        result => result.map_err(because(&action))?,
+                        // A module for a feature that the processor lacks fails with ENODEV.
+                        Err(error) if error.raw_os_error() == Some(ENODEV) => {}
+                        result => result.map_err(context(&action))?,
                     }
                 }
                 Kind::SwitchRoot => disks::switch_root(first == Path::new("ro"))?,
                 Kind::Link => {
                     make_parent(&first);
-                    // The user's own initrd may have the name already, and then it wins.
+                    // If the user's own initrd has this name already, its file stays.
                     _ = symlink(second, first);
                 }
                 Kind::Interface => {
-                    let (name, addresses) = (first.to_string_lossy(), second.to_string_lossy());
-                    let addresses = Vec::from_iter(addresses.split(' ').flat_map(str::parse));
+                    let name = first.to_string_lossy();
+                    let addresses = second.to_string_lossy();
+                    let addresses: Vec<_> = addresses.split(' ').flat_map(str::parse).collect();
                     let action = format!("cannot set {name} up (CONFIG_INET, CONFIG_VIRTIO_NET)");
-                    network::bring_up(&name, &addresses).map_err(because(&action))?;
+                    network::bring_up(&name, &addresses).map_err(context(&action))?;
                 }
                 Kind::Candidate => {
-                    program.on_disk = program.on_disk.or(first.is_file().then_some(first));
+                    if program.on_disk.is_none() && first.is_file() {
+                        program.on_disk = Some(first);
+                    }
                 }
                 Kind::Loader => program.loader = Some((first, second)),
                 Kind::Program => {
@@ -81,7 +89,9 @@ impl Setup {
                     fs::create_dir_all(&first)?;
                     env::set_current_dir(first)?;
                 }
-                Kind::Variable => _ = setup.environment.insert(first, second),
+                Kind::Variable => {
+                    setup.environment.insert(first, second);
+                }
                 Kind::UseSockets => setup.uses_sockets = true,
                 Kind::MaxFileSize => {
                     let size = first.to_string_lossy().parse();
@@ -94,33 +104,40 @@ impl Setup {
         Ok(setup)
     }
 
-    /// How to start the program of this name. Any but the host's is looked for as a shell would.
-    pub fn command(&self, name: &Path, search_list: Option<&PathBuf>) -> Option<Command> {
-        // The command may have another working directory than the one that a path is relative to.
-        let at = |path: &Path| Some(Command::new(std::path::absolute(path).ok()?));
+    /// Returns the command that starts `name`, or `None` if there is no such program. A name that
+    /// is not in the setup file is looked up as a shell would look it up.
+    pub fn command(&self, name: &Path, search_path: Option<&PathBuf>) -> Option<Command> {
+        // The path must be absolute, because the command may get another working directory.
+        let command_for = |path: &Path| Some(Command::new(std::path::absolute(path).ok()?));
         let mut command = match self.programs.get(name) {
             Some(Program {
                 on_disk: Some(path),
                 ..
-            }) => at(path)?,
+            }) => command_for(path)?,
             Some(Program {
                 path,
                 loader: Some((loader, libraries)),
                 ..
             }) => {
-                let mut command = at(loader)?;
+                let mut command = command_for(loader)?;
                 command.arg("--library-path").arg(libraries);
                 command.arg("--argv0").arg(name);
                 command.arg(std::path::absolute(path).ok()?);
                 command
             }
-            Some(program) => at(&program.path)?,
+            Some(program) => command_for(&program.path)?,
             None if name.as_os_str().as_bytes().contains(&b'/') => {
-                name.exists().then(|| at(name))??
+                if !name.exists() {
+                    return None;
+                }
+                command_for(name)?
             }
-            None => at(&env::split_paths(search_list?)
-                .map(|directory| directory.join(name))
-                .find(|path| is_executable(path))?)?,
+            None => {
+                let path = env::split_paths(search_path?)
+                    .map(|directory| directory.join(name))
+                    .find(|path| is_executable(path))?;
+                command_for(&path)?
+            }
         };
         command.arg0(name);
         Some(command)

@@ -1,73 +1,18 @@
-//! The system calls that the standard library does not wrap.
+//! Wrappers for the system calls that the standard library lacks, and helpers for their errors.
 
-use std::ffi::{CString, c_char, c_int, c_long, c_ulong, c_void};
+use std::ffi::{CString, c_int, c_long, c_short, c_ulong};
 use std::fs::File;
 use std::io;
-use std::mem;
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-const F_SETFL: c_int = 4;
-pub const O_NONBLOCK: c_int = 0o4000;
-const SYS_FINIT_MODULE: c_long = 313;
-const MODULE_INIT_COMPRESSED_FILE: c_int = 4;
-pub const ENOMEM: i32 = 12;
-pub const ENODEV: i32 = 19;
-pub const EINVAL: i32 = 22;
-pub const EFBIG: i32 = 27;
-pub const SIGKILL: c_int = 9;
-const RLIMIT_NOFILE: c_int = 7;
-pub const POLLIN: i16 = 1;
-pub const POLLOUT: i16 = 4;
-const STDERR_FILENO: c_int = 2;
-const RB_POWER_OFF: c_int = 0x4321_fedc;
-pub const MS_RDONLY: c_ulong = 1;
-pub const MS_REMOUNT: c_ulong = 1 << 5;
-pub const MS_BIND: c_ulong = 1 << 12;
-pub const MS_MOVE: c_ulong = 1 << 13;
-pub const MS_REC: c_ulong = 1 << 14;
-pub const MS_SILENT: c_ulong = 1 << 15;
+use crate::ffi::{
+    self, EIO, F_SETFL, MODULE_INIT_COMPRESSED_FILE, O_NONBLOCK, RB_POWER_OFF, RLIMIT_NOFILE,
+    STDERR_FILENO, SYS_finit_module, pollfd, rlimit,
+};
 
-/// A `struct pollfd`.
-#[repr(C)]
-pub struct Watch {
-    fd: c_int,
-    wanted: i16,
-    found: i16,
-}
-
-/// A `struct statfs`.
-#[repr(C)]
-pub struct FileSystem {
-    pub magic: u64,
-    pub block_size: u64,
-    pub blocks: u64,
-    pub free_blocks: u64,
-    rest: [u64; 11],
-}
-
-// SAFETY: these are the C library's signatures, and those marked safe take no raw pointer.
-unsafe extern "C" {
-    safe fn tcdrain(fd: c_int) -> c_int;
-    safe fn reboot(command: c_int) -> c_int;
-    pub safe fn sync();
-    safe fn setrlimit(resource: c_int, limits: &[u64; 2]) -> c_int;
-    fn statfs(path: *const c_char, result: &mut FileSystem) -> c_int;
-    pub fn ioctl(fd: c_int, request: c_ulong, ...) -> c_int;
-    pub fn syscall(number: c_long, ...) -> c_long;
-    fn fcntl(fd: c_int, command: c_int, ...) -> c_int;
-    fn poll(watches: *mut Watch, count: usize, timeout: c_int) -> c_int;
-    #[link_name = "mount"]
-    fn c_mount(
-        source: *const c_char,
-        target: *const c_char,
-        kind: *const c_char,
-        flags: c_ulong,
-        data: *const c_void,
-    ) -> c_int;
-}
-
+/// Turns a C function's negative result into the error in `errno`.
 pub fn check(result: impl Into<c_long>) -> io::Result<c_int> {
     match result.into().try_into() {
         Ok(result @ 0..) => Ok(result),
@@ -75,17 +20,19 @@ pub fn check(result: impl Into<c_long>) -> io::Result<c_int> {
     }
 }
 
+/// Takes ownership of the descriptor that a call has returned, or returns the call's error.
+///
 /// # Safety
 ///
-/// `result` must come from a call that makes a descriptor.
-pub unsafe fn adopt(result: impl Into<c_long>) -> io::Result<File> {
-    // SAFETY: the descriptor is new, so nothing else owns it.
-    check(result).map(|fd| unsafe { File::from_raw_fd(fd) })
+/// `result` must be negative, or a new descriptor that nothing else owns.
+pub unsafe fn own_fd(result: impl Into<c_long>) -> io::Result<File> {
+    let fd = check(result)?;
+    // SAFETY: the caller promises that nothing else owns the descriptor.
+    Ok(unsafe { File::from_raw_fd(fd) })
 }
 
-/// The error's number, as the protocol has it.
-pub fn number(error: &io::Error) -> [u8; 4] {
-    const EIO: i32 = 5;
+/// Encodes the error's `errno` for a frame. An error without one becomes `EIO`.
+pub fn errno_bytes(error: &io::Error) -> [u8; 4] {
     error.raw_os_error().unwrap_or(EIO).to_le_bytes()
 }
 
@@ -100,31 +47,42 @@ pub fn mount(
     flags: c_ulong,
     options: &str,
 ) -> io::Result<()> {
-    let strings = [
-        c_path(source)?,
-        c_path(target)?,
-        CString::new(kind)?,
-        CString::new(options)?,
-    ];
-    let [source, target, kind, options] = strings.each_ref().map(|string| string.as_ptr());
-    // SAFETY: the strings are terminated, and outlive the call.
-    check(unsafe { c_mount(source, target, kind, flags, options.cast()) }).map(drop)
+    let source = c_path(source)?;
+    let target = c_path(target)?;
+    let kind = CString::new(kind)?;
+    let options = CString::new(options)?;
+    // SAFETY: the four strings end in a NUL, and outlive the call.
+    check(unsafe {
+        ffi::mount(
+            source.as_ptr(),
+            target.as_ptr(),
+            kind.as_ptr(),
+            flags,
+            options.as_ptr().cast(),
+        )
+    })?;
+    Ok(())
 }
 
-pub fn file_system(path: impl AsRef<Path>) -> io::Result<FileSystem> {
+pub fn statfs(path: impl AsRef<Path>) -> io::Result<ffi::statfs> {
     let path = c_path(path)?;
-    // SAFETY: the structure is made of integers.
-    let mut result = unsafe { mem::zeroed() };
-    // SAFETY: the path is terminated, and outlives the call.
-    check(unsafe { statfs(path.as_ptr(), &mut result) }).and(Ok(result))
+    let mut result = ffi::statfs::default();
+    // SAFETY: the path ends in a NUL and outlives the call, and `result` is a whole `statfs`.
+    check(unsafe { ffi::statfs(path.as_ptr(), &mut result) })?;
+    Ok(result)
 }
 
-/// Init starts with a hard limit of 4,096, which no server sees elsewhere. These are systemd's.
+/// Sets the limits that systemd gives its services. Init starts with a hard limit of 4,096, which
+/// is lower than servers expect.
 pub fn raise_limit_on_open_files() {
-    setrlimit(RLIMIT_NOFILE, &[1024, 512 * 1024]);
+    let limits = rlimit {
+        rlim_cur: 1024,
+        rlim_max: 512 * 1024,
+    };
+    ffi::setrlimit(RLIMIT_NOFILE, &limits);
 }
 
-/// The kernel decompresses it, if its name says so.
+/// Loads a kernel module. The kernel decompresses it unless its name ends in `.ko`.
 pub fn load_module(path: &Path) -> io::Result<()> {
     let is_plain = path.extension().is_some_and(|end| end == "ko");
     let flags = if is_plain {
@@ -133,42 +91,46 @@ pub fn load_module(path: &Path) -> io::Result<()> {
         MODULE_INIT_COMPRESSED_FILE
     };
     let file = File::open(path)?;
-    // SAFETY: the parameters are a terminated string.
-    check(unsafe { syscall(SYS_FINIT_MODULE, file.as_raw_fd(), c"".as_ptr(), flags) }).map(drop)
+    // SAFETY: the only pointer is the module's parameters, a static string that ends in a NUL.
+    check(unsafe { ffi::syscall(SYS_finit_module, file.as_raw_fd(), c"".as_ptr(), flags) })?;
+    Ok(())
 }
 
 pub fn set_nonblocking(file: &File) -> io::Result<()> {
-    // SAFETY: this command takes an integer.
-    check(unsafe { fcntl(file.as_raw_fd(), F_SETFL, O_NONBLOCK) }).map(drop)
+    // SAFETY: `F_SETFL` takes an integer, and touches no memory.
+    check(unsafe { ffi::fcntl(file.as_raw_fd(), F_SETFL, O_NONBLOCK) })?;
+    Ok(())
 }
 
-impl Watch {
-    /// Without a file it is never ready.
-    pub fn new(file: Option<&impl AsRawFd>, wanted: i16) -> Self {
+impl pollfd {
+    /// An entry without a file is never ready, because `poll` skips negative descriptors.
+    pub fn new(file: Option<&impl AsRawFd>, events: c_short) -> Self {
         Self {
             fd: file.map_or(-1, AsRawFd::as_raw_fd),
-            wanted,
-            found: 0,
+            events,
+            revents: 0,
         }
     }
 
     pub fn is_ready(&self) -> bool {
-        self.found != 0
+        self.revents != 0
     }
 }
 
-pub fn wait_for_any(watches: &mut [Watch]) -> io::Result<()> {
+/// Waits until at least one entry is ready.
+pub fn poll(fds: &mut [pollfd]) -> io::Result<()> {
     // SAFETY: the pointer and the count describe the slice.
-    check(unsafe { poll(watches.as_mut_ptr(), watches.len(), -1) }).map(drop)
+    check(unsafe { ffi::poll(fds.as_mut_ptr(), fds.len(), -1) })?;
+    Ok(())
 }
 
 /// Powers off once the console has sent what was written to it.
 pub fn power_off() {
-    tcdrain(STDERR_FILENO);
-    reboot(RB_POWER_OFF);
+    ffi::tcdrain(STDERR_FILENO);
+    ffi::reboot(RB_POWER_OFF);
 }
 
-/// Says what was being done when a call failed.
-pub fn because(action: &str) -> impl Fn(io::Error) -> io::Error {
+/// Returns a function for `map_err` that puts `action` in front of an error's message.
+pub fn context(action: &str) -> impl Fn(io::Error) -> io::Error {
     move |error| io::Error::other(format!("{action}: {error}"))
 }

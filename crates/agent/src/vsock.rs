@@ -1,84 +1,67 @@
-//! The agent's sockets.
+//! The vsock sockets over which the agent talks to the host.
 
 use std::ffi::c_int;
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 
-use crate::sys::{adopt, check};
+use crate::ffi::{
+    self, AF_VSOCK, SOCK_CLOEXEC, SOCK_STREAM, VMADDR_CID_ANY, VMADDR_CID_HOST, sockaddr_vm,
+};
+use crate::sys::{check, own_fd};
 
-const AF_VSOCK: u16 = 40;
-const SOCK_STREAM: c_int = 1;
-const SOCK_CLOEXEC: c_int = 0o2_000_000;
-const VMADDR_CID_HOST: u32 = 2;
-const VMADDR_CID_ANY: u32 = u32::MAX;
-/// As many calls as the host's device can have.
+/// The most connections that the host's vsock device can have.
 const BACKLOG: c_int = 1024;
-
-/// A `struct sockaddr_vm`.
-#[repr(C)]
-struct Address {
-    family: u16,
-    reserved: u16,
-    port: u32,
-    cid: u32,
-    zero: u32,
-}
-
 const ADDRESS_SIZE: u32 = 16;
+const _: () = assert!(ADDRESS_SIZE as usize == size_of::<sockaddr_vm>());
 
-// SAFETY: these are the C library's signatures, and those marked safe take no pointer.
-unsafe extern "C" {
-    safe fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int;
-    #[link_name = "listen"]
-    safe fn c_listen(fd: c_int, backlog: c_int) -> c_int;
-    fn bind(fd: c_int, address: &Address, size: u32) -> c_int;
-    fn connect(fd: c_int, address: &Address, size: u32) -> c_int;
-    fn accept4(fd: c_int, address: &mut Address, size: &mut u32, flags: c_int) -> c_int;
-}
-
-fn address(cid: u32, port: u32) -> Address {
-    Address {
-        family: AF_VSOCK,
-        reserved: 0,
-        port,
-        cid,
-        zero: 0,
+fn address(cid: u32, port: u32) -> sockaddr_vm {
+    sockaddr_vm {
+        svm_family: AF_VSOCK,
+        svm_port: port,
+        svm_cid: cid,
+        ..sockaddr_vm::default()
     }
 }
 
 fn new_socket() -> io::Result<File> {
-    // SAFETY: the call makes a descriptor.
-    unsafe { adopt(socket(AF_VSOCK.into(), SOCK_STREAM | SOCK_CLOEXEC, 0)) }
+    // SAFETY: `socket` returns a new descriptor or -1.
+    unsafe { own_fd(ffi::socket(AF_VSOCK.into(), SOCK_STREAM | SOCK_CLOEXEC, 0)) }
 }
 
 pub fn listen(port: u32) -> io::Result<File> {
-    let (listener, address) = (new_socket()?, address(VMADDR_CID_ANY, port));
-    // SAFETY: the size is the address's.
-    check(unsafe { bind(listener.as_raw_fd(), &address, ADDRESS_SIZE) })?;
-    check(c_listen(listener.as_raw_fd(), BACKLOG))?;
+    let listener = new_socket()?;
+    let address = address(VMADDR_CID_ANY, port);
+    // SAFETY: the kernel reads `ADDRESS_SIZE` bytes, which is the size of `address`.
+    check(unsafe { ffi::bind(listener.as_raw_fd(), &address, ADDRESS_SIZE) })?;
+    check(ffi::listen(listener.as_raw_fd(), BACKLOG))?;
     Ok(listener)
 }
 
-/// Calls the host, whose refusal shows that it has heard.
-pub fn knock(port: u32) -> io::Result<()> {
-    let (socket, address) = (new_socket()?, address(VMADDR_CID_HOST, port));
-    // SAFETY: the size is the address's.
-    match check(unsafe { connect(socket.as_raw_fd(), &address, ADDRESS_SIZE) }) {
-        // A host that is slow, or has paused the machine, gets the call all the same.
+/// Tells the host that the agent is listening, by connecting to it. The host acknowledges this by
+/// refusing the connection.
+pub fn notify_host(port: u32) -> io::Result<()> {
+    let socket = new_socket()?;
+    let address = address(VMADDR_CID_HOST, port);
+    // SAFETY: the kernel reads `ADDRESS_SIZE` bytes, which is the size of `address`.
+    match check(unsafe { ffi::connect(socket.as_raw_fd(), &address, ADDRESS_SIZE) }) {
+        // A host that is slow, or has paused the machine, still sees the attempt later.
         Err(error) if error.kind() == io::ErrorKind::TimedOut => Ok(()),
         Err(error) if error.kind() == io::ErrorKind::ConnectionReset => Ok(()),
         result => result.map(drop),
     }
 }
 
-/// Refuses the guest's own processes, which could otherwise run anything as root.
+/// Accepts a connection, but fails if it comes from one of the guest's own processes, which could
+/// otherwise run anything as root.
 pub fn accept_from_host(listener: &File) -> io::Result<File> {
-    let (fd, mut peer, mut size) = (listener.as_raw_fd(), address(0, 0), ADDRESS_SIZE);
-    // SAFETY: the size is the address's, and the call makes a descriptor.
-    let stream = unsafe { adopt(accept4(fd, &mut peer, &mut size, SOCK_CLOEXEC)) }?;
-    match peer.cid {
-        VMADDR_CID_HOST => Ok(stream),
-        _ => Err(io::ErrorKind::PermissionDenied.into()),
+    let fd = listener.as_raw_fd();
+    let mut peer = sockaddr_vm::default();
+    let mut size = ADDRESS_SIZE;
+    // SAFETY: `size` is the size of `peer`, and `accept4` returns a new descriptor or -1.
+    let stream = unsafe { own_fd(ffi::accept4(fd, &mut peer, &mut size, SOCK_CLOEXEC)) }?;
+    if peer.svm_cid != VMADDR_CID_HOST {
+        return Err(io::ErrorKind::PermissionDenied.into());
     }
+    Ok(stream)
 }

@@ -1,0 +1,61 @@
+//! Finds the files of kernel modules, in the index that `depmod` writes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use crate::error::{Context, Result};
+
+/// Returns the files of the `wanted` modules and of those that they depend on, in loading order.
+///
+/// `directory` is the kernel's directory under `/lib/modules`. Names are spelled with underscores,
+/// as in `virtio_rng`. A module that is not in `modules.dep` is taken to be built in, and skipped.
+pub fn resolve_modules(directory: &Path, wanted: &[&str]) -> Result<Vec<PathBuf>> {
+    let path = directory.join("modules.dep");
+    let index = fs::read_to_string(&path).file_context("read depmod's index", &path)?;
+    let files = load_order(&index, wanted).into_iter();
+    Ok(files.map(|file| directory.join(file)).collect())
+}
+
+/// Each line of `index` has a module's file, a colon, and the files of all its dependencies. Those
+/// are loaded from right to left.
+pub fn load_order<'a>(index: &'a str, wanted: &[&str]) -> Vec<&'a str> {
+    let by_name: BTreeMap<_, _> = index
+        .lines()
+        .filter_map(|line| line.split_once(':'))
+        .map(|(file, dependencies)| (module_name(file), (file, dependencies)))
+        .collect();
+    let mut seen = BTreeSet::new();
+    wanted
+        .iter()
+        .filter_map(|name| by_name.get(*name))
+        .flat_map(|&(file, dependencies)| dependencies.split_whitespace().rev().chain([file]))
+        .filter(|file| seen.insert(*file))
+        .collect()
+}
+
+fn module_name(file: &str) -> String {
+    let file_name = file.rsplit('/').next().unwrap_or_default();
+    let stem = file_name.split('.').next().unwrap_or_default();
+    stem.replace('-', "_")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn modules_follow_what_they_need_and_load_once() {
+        let index = "k/virtio-rng.ko.xz: k/ring.ko.xz k/core.ko.xz\n\
+            k/ring.ko.xz: k/core.ko.xz\nk/virtio_mmio.ko: k/ring.ko.xz k/core.ko.xz\n";
+        assert_eq!(
+            load_order(index, &["virtio_mmio", "built_in", "virtio_rng"]),
+            [
+                "k/core.ko.xz",
+                "k/ring.ko.xz",
+                "k/virtio_mmio.ko",
+                "k/virtio-rng.ko.xz"
+            ]
+        );
+    }
+}
