@@ -2,14 +2,13 @@
 
 use std::arch::asm;
 use std::os::fd::AsRawFd;
-use std::{io, ptr};
 
-use anyhow::{Context, Result, ensure};
-use perf_event_open_sys::bindings::{
-    DISABLE, ENABLE, PERF_RECORD_SAMPLE, PERF_SAMPLE_TIME, PERIOD as SET_PERIOD,
-    perf_event_mmap_page,
-};
+use anyhow::{Context, Result, bail};
+use perf_event_open_sys::bindings as perf;
+use rustix::ioctl::{NoArg, Opcode, Setter, ioctl};
+use rustix::time::{ClockId, clock_gettime};
 use tallyvm_guest_tests::pmu::event::{BRANCHES, Event, Target, attributes};
+use tallyvm_trace::Ring;
 
 use super::Benchmark;
 use crate::figure::{Figure, Quantity, Sample, percentile};
@@ -18,12 +17,11 @@ use crate::gauge::{Gauge, cycles};
 const TABLE: &str = "From overflow to sample";
 const PMIS: usize = 1000;
 const PERIOD: usize = 1000;
-/// Long enough for the PMI's skid, and too short for a second one.
+/// The loop is long enough for the PMI's skid, and too short for a second PMI.
 const ITERATIONS: usize = 1900;
-const PAGE_SIZE: usize = 4096;
-/// The header page, and room for all samples.
-const RING_SIZE: usize = (1 + 8) * PAGE_SIZE;
-const CLOCK: libc::clockid_t = libc::CLOCK_MONOTONIC_RAW;
+/// The kernel raises a wake-up interrupt for each half of a ring, so all the samples fit in less.
+const RING_SIZE: usize = 32 << 10;
+const CLOCK: ClockId = ClockId::MonotonicRaw;
 
 pub const BENCHMARK: Benchmark = Benchmark {
     title: "A PMI's latency",
@@ -37,19 +35,22 @@ fn measure(_: &Gauge) -> Result<Vec<Figure>> {
     let mut attributes = attributes(BRANCHES);
     attributes.set_exclude_kernel(1);
     attributes.set_use_clockid(1);
-    attributes.clockid = CLOCK;
-    attributes.sample_type = PERF_SAMPLE_TIME.into();
+    attributes.clockid = CLOCK as libc::clockid_t;
+    attributes.sample_type = perf::PERF_SAMPLE_TIME.into();
     attributes.__bindgen_anon_1.sample_period = PERIOD as u64;
     let event = Event::open(attributes, Target::Thread(0))?;
-    let mut ring = Ring::of(&event).context("cannot map perf's samples")?;
+    // SAFETY: The event is new, so nothing else reads its ring.
+    let ring = unsafe { Ring::map(event.file(), RING_SIZE) };
+    let mut ring = ring.context("cannot map perf's samples")?;
 
     let mut times = [0; ITERATIONS];
-    let mut trial = || {
-        let before = both_clocks();
-        note_times(&event, &mut times);
-        let after = both_clocks();
-        let rate = (after.1 - before.1) / (after.0 - before.0);
-        let handled = before.1 + (ring.only_sample()? as f64 - before.0) * rate;
+    let mut trial = || -> Result<f64> {
+        let before = Moment::now();
+        note_times(&event, &mut times)?;
+        let after = Moment::now();
+        let rate = (after.cycles - before.cycles) / (after.nanoseconds - before.nanoseconds);
+        let sampled = only_sample(&mut ring)? as f64;
+        let handled = before.cycles + (sampled - before.nanoseconds) * rate;
         Ok(handled - times[PERIOD - 1] as f64)
     };
     trial()?;
@@ -69,82 +70,60 @@ fn measure(_: &Gauge) -> Result<Vec<Figure>> {
     Ok(ranks.map(figure).into())
 }
 
-/// Counts a whole period afresh while it fills `times`, with no other user-mode branch before.
-fn note_times(event: &Event, times: &mut [u64; ITERATIONS]) {
-    let descriptor = event.file().as_raw_fd();
-    // SAFETY: The requests read only the period. The loop writes only `times` and the registers named.
+/// Starts a new period, and fills `times` with the time of each iteration of a loop.
+///
+/// The event is enabled from assembly, so that the loop's branch is the first that it counts.
+fn note_times(event: &Event, times: &mut [u64; ITERATIONS]) -> Result<()> {
+    const SET_PERIOD: Opcode = perf::PERIOD as Opcode;
+    const DISABLE: Opcode = perf::DISABLE as Opcode;
+
+    let file = event.file();
+    // SAFETY: The file is a perf event, and this request only reads a `u64`.
+    unsafe { ioctl(file, Setter::<SET_PERIOD, u64>::new(PERIOD as u64)) }?;
+    // SAFETY: The request takes no pointer. The loop writes only `times` and the registers named.
     unsafe {
-        libc::ioctl(descriptor, SET_PERIOD.into(), &(PERIOD as u64));
         asm!(
             "syscall",
             "2:", "rdtsc", "mov [r8], eax", "mov [r8 + 4], edx", "add r8, 8", "dec r9", "jnz 2b",
-            inout("rax") libc::SYS_ioctl => _, in("rdi") descriptor, in("rsi") ENABLE,
+            inout("rax") libc::SYS_ioctl => _, in("rdi") file.as_raw_fd(), in("rsi") perf::ENABLE,
             inout("rdx") 0 => _, inout("r8") times.as_mut_ptr() => _, inout("r9") ITERATIONS => _,
             out("rcx") _, out("r11") _, options(nostack),
         );
-        libc::ioctl(descriptor, DISABLE.into(), 0);
     }
+    // SAFETY: The file is a perf event, and this request takes no pointer.
+    unsafe { ioctl(file, NoArg::<DISABLE>::new()) }?;
+    Ok(())
 }
 
-/// One moment, by the samples' clock and in cycles.
-fn both_clocks() -> (f64, f64) {
-    let mut time = libc::timespec {
-        tv_sec: 0,
-        tv_nsec: 0,
-    };
-    let reading = |_| {
-        let start = cycles();
-        // SAFETY: The call writes only `time`.
-        unsafe { libc::clock_gettime(CLOCK, &mut time) };
-        (cycles() - start, start, time)
-    };
-    // The quickest was not interrupted.
-    let quickest = (0..3).map(reading).min_by_key(|(length, ..)| *length);
-    let (length, start, time) = quickest.expect("there are readings");
-    (
-        time.tv_sec as f64 * 1e9 + time.tv_nsec as f64,
-        (start + length / 2) as f64,
-    )
+/// One moment, both by the samples' clock and by the time stamp counter.
+struct Moment {
+    nanoseconds: f64,
+    cycles: f64,
 }
 
-/// An event's samples. The mapping lasts as long as the probe.
-struct Ring {
-    start: *const u8,
-    read: usize,
-}
-
-impl Ring {
-    fn of(event: &Event) -> io::Result<Self> {
-        let (file, flags) = (event.file().as_raw_fd(), libc::MAP_SHARED);
-        // SAFETY: The kernel chooses an address that is not in use.
-        match unsafe { libc::mmap(ptr::null_mut(), RING_SIZE, libc::PROT_READ, flags, file, 0) } {
-            libc::MAP_FAILED => Err(io::Error::last_os_error()),
-            start => Ok(Self {
-                start: start.cast(),
-                read: 0,
-            }),
+impl Moment {
+    fn now() -> Self {
+        let reading = |_| {
+            let start = cycles();
+            let time = clock_gettime(CLOCK);
+            (cycles() - start, start, time)
+        };
+        // The quickest reading was not interrupted.
+        let quickest = (0..3).map(reading).min_by_key(|(length, ..)| *length);
+        let (length, start, time) = quickest.expect("there are readings");
+        Self {
+            nanoseconds: time.tv_sec as f64 * 1e9 + time.tv_nsec as f64,
+            cycles: (start + length / 2) as f64,
         }
     }
+}
 
-    /// The time of the one sample since the last call.
-    fn only_sample(&mut self) -> Result<u64> {
-        type Record = [u64; 2];
-        const { assert!((PMIS + 2) * size_of::<Record>() <= RING_SIZE - PAGE_SIZE) };
-        // SAFETY: Both are aligned and within the mapping, and the event is disabled.
-        let (head, [header, time]) = unsafe {
-            let page = self.start.cast::<perf_event_mmap_page>();
-            let record = self.start.add(PAGE_SIZE + self.read).cast::<Record>();
-            (
-                (&raw const (*page).data_head).read_volatile(),
-                record.read_volatile(),
-            )
-        };
-        self.read += size_of::<Record>();
-        ensure!(
-            head == self.read as u64
-                && header & u64::from(u32::MAX) == u64::from(PERF_RECORD_SAMPLE),
-            "an overflow did not give exactly one sample"
-        );
-        Ok(time)
+/// Returns the time of the one sample that the ring has received since the last call.
+fn only_sample(ring: &mut Ring) -> Result<u64> {
+    let bytes = ring.drain();
+    let record_type = perf::PERF_RECORD_SAMPLE.to_ne_bytes();
+    match bytes.as_chunks().0 {
+        [header, time] if header.starts_with(&record_type) => Ok(u64::from_ne_bytes(*time)),
+        _ => bail!("an overflow did not give exactly one sample"),
     }
 }

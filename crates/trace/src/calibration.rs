@@ -1,22 +1,24 @@
 //! Finds the period at which the running kernel's branches can be traced.
 //!
 //! The handler of a sampling interrupt takes more counted branches than the LBR holds, so a period
-//! below 32 would never let the thread go on. The period must be the handler's share plus a stride.
+//! below 32 would never let the thread go on. The period must be the handler's branches plus
+//! [`STRIDE`].
 
 use std::arch::naked_asm;
 use std::mem::MaybeUninit;
 
+use crate::error::Error;
 use crate::event::{Event, View};
 use crate::sample::{Sample, is_kernel};
 use crate::stitch::kernel::{Handler, overhead, resumed};
+use crate::trace::Scope;
 use crate::trampoline::Target;
-use crate::{Error, Scope};
 
-/// The branches by which the thread gets on between two samples. The rest of the LBR is room for skid
+/// How many of its own branches the thread takes between two samples. The rest of the LBR is room for skid
 /// and for far branches, which are not counted.
 pub const STRIDE: usize = 18;
 
-/// More than any handler's share.
+/// The search starts at this period, which is more branches than any handler takes.
 const LONGEST_PERIOD: u64 = 640;
 const ATTEMPTS: usize = 4;
 const TRIALS: usize = 5;
@@ -59,8 +61,8 @@ fn attempt(event: &mut Event) -> Result<(u64, Handler), Error> {
     Ok((period, handler))
 }
 
-/// Shortens the period until a window reaches back to the handler's end. It comes from above, in steps
-/// that the LBR can hold, so that the thread always gets on.
+/// Shortens the period until a window reaches back to the handler's end. It starts long and takes
+/// steps that the LBR can hold, so that the thread always makes progress.
 fn find_period(event: &mut Event) -> Result<u64, Error> {
     for period in (STRIDE as u64..=LONGEST_PERIOD).rev().step_by(STRIDE) {
         let samples = trial(event, period)?;
@@ -117,7 +119,7 @@ fn irets_between(previous: &Sample, sample: &Sample) -> impl Iterator<Item = u64
     returns.map(|iret| iret.from)
 }
 
-/// The value that more than half of `values` have.
+/// Returns the value that more than half of `values` have.
 fn majority(mut values: Vec<i64>) -> Option<i64> {
     values.sort_unstable();
     let median = *values.get(values.len() / 2)?;

@@ -2,9 +2,10 @@
 
 use std::io;
 
-use crate::MAX_BRANCHES;
+use crate::trace::MAX_BRANCHES;
 
-/// A failure to trace at all. Lost branches are no error: they are a trace's [`Gap`](crate::Gap)s.
+/// A failure to take a trace. Lost branches are not an error: the trace reports them as
+/// [`Gap`](crate::Gap)s.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -60,14 +61,14 @@ impl Error {
     }
 }
 
-/// Why bytes are not a trace.
+/// A failure to read a trace.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum FormatError {
     /// The input does not start as a trace does.
     #[error("this is not a branch trace; check that the guest writes nothing else to that output")]
     NotATrace,
-    /// Another release wrote the trace.
+    /// The trace has a version of the format that this release cannot read.
     #[error("cannot read version {0} of the trace format; use one tallyvm-trace on both sides")]
     Version(u16),
     /// The header announces more than a trace can hold.

@@ -4,35 +4,37 @@ use std::arch::x86_64::__cpuid_count;
 use std::cell::Cell;
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::fd::FromRawFd;
 
 use perf_event_open_sys::{bindings as perf, perf_event_open};
+use rustix::ioctl::{NoArg, Opcode, Setter, ioctl};
 
+use crate::error::Error;
 use crate::ring::Ring;
 use crate::sample::{self, DEPTH, Recording};
+use crate::trace::Loss;
 use crate::trampoline::{self, Landmarks, Target};
-use crate::{Error, Loss};
 
 /// `BR_INST_RETIRED.NEAR_TAKEN`.
 const NEAR_BRANCHES_TAKEN: u64 = 0x20c4;
 
 thread_local! {
-    /// A run within a run would show the trampoline twice, and the outer trace be cut at the wrong one.
+    /// Runs must not nest: the outer trace would show the trampoline twice, and be cut at the wrong one.
     static IS_RUNNING: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Which records the samples have.
+/// Selects the branch records that the samples hold.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum View {
-    /// Those within user mode. Only they are counted.
+    /// Only branches within user mode are recorded and counted.
     User,
-    /// All of them, as the hardware has them.
+    /// Every record is kept, as the hardware wrote it.
     Raw,
-    /// Those at which Linux finds a branch instruction, with its kind.
+    /// Linux keeps the records at which it finds a branch instruction, and adds their types.
     Decoded,
 }
 
-/// A run under the event.
+/// The result of running a target with the event enabled.
 #[derive(Debug)]
 pub struct Run {
     /// What the target left in `rax`.
@@ -41,7 +43,7 @@ pub struct Run {
     pub recording: Recording,
 }
 
-/// An event of the calling thread's. It is enabled only within [`Event::run`].
+/// An event that watches the calling thread. It is enabled only within [`Event::run`].
 #[derive(Debug)]
 pub struct Event {
     file: File,
@@ -49,7 +51,8 @@ pub struct Event {
     view: View,
     /// The kernel stops the event after this many samples, so that it can never starve the thread.
     max_samples: usize,
-    /// How many of those the kernel has to be granted again. `None` if that is not known.
+    /// How many samples the last run took, which the next run must add back to the kernel's limit.
+    /// If that is not known, this is `None`, and the next run opens the event afresh.
     spent: Option<usize>,
 }
 
@@ -69,7 +72,8 @@ impl Event {
         }
         // SAFETY: The kernel has just made this descriptor, so nothing else owns it.
         let file = unsafe { File::from_raw_fd(descriptor) };
-        let ring = Ring::map(&file, size);
+        // SAFETY: The event is new, so nothing else reads its ring.
+        let ring = unsafe { Ring::map(&file, size) };
         Ok(Self {
             ring: ring.map_err(|error| Error::perf("map the trace buffer", error))?,
             file,
@@ -91,7 +95,8 @@ impl Event {
         if self.spent.is_none() {
             *self = Self::open(self.view, self.max_samples)?;
         }
-        self.restart(period)?;
+        self.restart(period)
+            .map_err(|error| Error::perf("set the sampling period", error))?;
         let grant = self.spent.take().unwrap_or(self.max_samples);
         IS_RUNNING.set(true);
         // SAFETY: The caller vouches for the target.
@@ -128,23 +133,19 @@ impl Event {
     }
 
     /// Zeroes the count, and starts a whole period.
-    fn restart(&self, period: u64) -> Result<(), Error> {
-        let event = self.file.as_raw_fd();
-        // SAFETY: The descriptor is a perf event. The first request takes nothing, and the second
-        // reads a `u64`, which the wrapper of `perf_event_open_sys` would pass by value.
-        let failed = unsafe {
-            libc::ioctl(event, perf::RESET.into(), 0) != 0
-                || libc::ioctl(event, perf::PERIOD.into(), &raw const period) != 0
-        };
-        if failed {
-            let error = io::Error::last_os_error();
-            return Err(Error::perf("set the sampling period", error));
-        }
+    fn restart(&self, period: u64) -> io::Result<()> {
+        const RESET: Opcode = perf::RESET as Opcode;
+        const SET_PERIOD: Opcode = perf::PERIOD as Opcode;
+
+        // SAFETY: The file is a perf event, whose reset request takes no pointer.
+        unsafe { ioctl(&self.file, NoArg::<RESET>::new()) }?;
+        // SAFETY: The file is a perf event, and this request only reads a `u64`.
+        unsafe { ioctl(&self.file, Setter::<SET_PERIOD, u64>::new(period)) }?;
         Ok(())
     }
 }
 
-/// The architectural LBR has no top-of-stack index to join windows by.
+/// The architectural LBR will not do, because it has no top-of-stack index to join windows by.
 fn has_model_specific_lbr() -> bool {
     let depth = fs::read_to_string("/sys/bus/event_source/devices/cpu/caps/branches");
     let is_architectural = __cpuid_count(7, 0).edx & 1 << 19 != 0;

@@ -2,7 +2,8 @@
 
 use std::io::{self, Read, Write};
 
-use crate::{Branch, FormatError, Gap, Loss, MAX_BRANCHES, Scope, Trace};
+use crate::error::FormatError;
+use crate::trace::{Branch, Gap, Loss, MAX_BRANCHES, Scope, Trace};
 
 const MAGIC: [u8; 8] = *b"TALLYLBR";
 const VERSION: u16 = 1;
@@ -21,7 +22,7 @@ const LOSSES: [Loss; 6] = [
 ];
 
 impl Trace {
-    /// Writes the trace, and flushes. Several may follow each other in one stream.
+    /// Writes the trace, and flushes `out`. Several traces may follow each other in one stream.
     pub fn write_to(&self, mut out: impl Write) -> io::Result<()> {
         let word = |value: usize| u32::try_from(value).map_err(io::Error::other);
         let mut bytes = Vec::from(MAGIC);
@@ -48,7 +49,7 @@ impl Trace {
     /// Reads the next trace and nothing beyond it, or returns `None` at the end of the input.
     ///
     /// The input need not be trusted: memory grows only as bytes arrive, and no trace has more than
-    /// [`MAX_BRANCHES`]. Reads are small, so buffer a file.
+    /// [`MAX_BRANCHES`]. This makes many small reads, so wrap a file in a `BufReader`.
     pub fn read_from(mut input: impl Read) -> Result<Option<Self>, FormatError> {
         let input = &mut input;
         let mut magic = Vec::new();
@@ -65,7 +66,8 @@ impl Trace {
         }
         let scope = SCOPES.get(usize::from(u16::from_le_bytes(field(input)?)));
         let mut trace = Self::new(*scope.ok_or(FormatError::Corrupt("an unknown scope"))?);
-        let (branches, gaps) = (number(input)?, number(input)?);
+        let branches = number(input)?;
+        let gaps = number(input)?;
         if branches > MAX_BRANCHES || gaps > branches + 1 {
             return Err(FormatError::TooLarge);
         }
@@ -190,7 +192,8 @@ mod tests {
     #[test]
     fn damaged_bytes_are_refused_or_are_exactly_some_trace() {
         let mut rng = Rng::with_seed(3);
-        let (mut accepted, mut refused) = (0, 0);
+        let mut accepted = 0;
+        let mut refused = 0;
         for _ in 0..20_000 {
             let mut bytes = bytes_of(&random_trace(&mut rng));
             for _ in 0..rng.u8(1..4) {

@@ -1,6 +1,7 @@
 //! Traces every taken branch of a function or system call with Intel's last branch records (LBR).
 //!
-//! In a guest that `tallyvm run --pmu-passthrough --pmu-lbr` started, with a stock kernel:
+//! Take a trace in a guest that `tallyvm run --pmu-passthrough --pmu-lbr` started. A stock guest
+//! kernel will do.
 //!
 //! ```no_run
 //! let mut tracer = tallyvm_trace::CallTracer::new(10_000)?;
@@ -9,7 +10,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! And on the host, which need not trust the guest:
+//! Read it on the host, which need not trust the guest.
 //!
 //! ```no_run
 //! while let Some(trace) = tallyvm_trace::Trace::read_from(std::io::stdin())? {
@@ -35,5 +36,8 @@ mod tracer;
 mod trampoline;
 
 pub use error::{Error, FormatError};
+// The benchmarks read their samples with this. It is no part of the public API.
+#[doc(hidden)]
+pub use ring::Ring;
 pub use trace::{Branch, Gap, Loss, MAX_BRANCHES, Scope, Trace};
 pub use tracer::{CallTracer, SyscallTracer};

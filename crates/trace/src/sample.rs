@@ -1,23 +1,26 @@
 //! The records that perf writes to the ring buffer.
+//!
+//! They are parsed here because `linux-perf-event-reader` skips what a trace is made of: a sample's
+//! branch stack and its counter value.
 
 use perf_event_open_sys::bindings as perf;
 
-use crate::{Branch, Loss};
+use crate::trace::{Branch, Loss};
 
 /// The number of entries in the LBR.
 pub const DEPTH: usize = 32;
 
-/// What [`parse`] expects of a sample.
+/// The fields that [`parse`] expects in a sample.
 pub const FIELDS: u64 =
     (perf::PERF_SAMPLE_IP | perf::PERF_SAMPLE_READ | perf::PERF_SAMPLE_BRANCH_STACK) as u64;
 
-/// The largest sample: a header, four words, and three for each entry.
+/// The size of the largest sample, which has a header, four words, and three for each entry.
 pub const MAX_BYTES: usize = 8 * (5 + 3 * DEPTH);
 
-/// What one interrupt (PMI) found.
+/// The state of the LBR and the counter at one sampling interrupt (PMI).
 #[derive(Clone, Debug, Default)]
 pub struct Sample {
-    /// The instruction that it interrupted.
+    /// The address of the interrupted instruction.
     pub ip: u64,
     /// The near branches taken since the start, whether or not the LBR has them.
     pub count: u64,
@@ -25,17 +28,17 @@ pub struct Sample {
     pub top: u64,
     /// The records that passed Linux's filter, oldest first.
     pub window: Vec<Branch>,
-    /// Those of them that Linux classed as a return from an interrupt, if it was asked to.
+    /// The records that are returns from interrupts. This is empty unless Linux decodes branch types.
     pub irets: Vec<Branch>,
-    /// What has disturbed the sampling since the sample before.
+    /// Why records may have been lost since the previous sample.
     pub disturbance: Option<Loss>,
 }
 
-/// What one run left in the ring buffer.
+/// The samples that one run left in the ring buffer.
 #[derive(Debug, Default)]
 pub struct Recording {
     pub samples: Vec<Sample>,
-    /// What disturbed the sampling after the last sample.
+    /// Why records may have been lost after the last sample.
     pub disturbance: Option<Loss>,
 }
 

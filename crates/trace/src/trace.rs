@@ -13,12 +13,13 @@ pub struct Branch {
     pub from: u64,
     /// The address at which execution went on.
     pub to: u64,
-    /// Core cycles since the processor's previous record, which may be of the tracer's own interrupt.
+    /// The core cycles since the previous branch that the processor recorded. That branch may have
+    /// been part of the tracer's own interrupt.
     pub cycles: u16,
     /// Whether the processor mispredicted it.
     pub mispredicted: bool,
-    /// Whether it belongs to an interrupt or fault that came during a system call, from the entry to the
-    /// `IRET`.
+    /// Whether the branch belongs to an interrupt or fault that came during a system call. That covers
+    /// every branch from the handler's entry to its `IRET`.
     pub in_interrupt: bool,
 }
 
@@ -38,13 +39,13 @@ pub enum Scope {
 pub enum Loss {
     /// The LBR wrapped before it was read.
     Wrapped,
-    /// Branches were taken between the LBR's freezing and its being read.
+    /// The code took more branches after the LBR froze and before it was read.
     Skid,
     /// Two readings of the LBR cannot be joined for certain.
     Ambiguous,
-    /// The thread left its CPU, at which Linux clears the LBR.
+    /// The thread left its CPU, and Linux clears the LBR when that happens.
     ContextSwitch,
-    /// perf paused the sampling, for being too frequent.
+    /// perf paused the sampling because samples came too quickly.
     Throttled,
     /// The tracer's buffer was full.
     BufferFull,
@@ -56,7 +57,7 @@ pub enum Loss {
 pub struct Gap {
     /// How many of the trace's branches come before it.
     pub position: usize,
-    /// The first cause, if there were several.
+    /// Why the branches are missing. If there were several causes, this is the first.
     pub cause: Loss,
 }
 
@@ -67,7 +68,7 @@ pub struct Gap {
 pub struct Trace {
     pub(crate) scope: Scope,
     pub(crate) branches: Vec<Branch>,
-    /// By position, with no two at the same one.
+    /// These are sorted by position, and no two have the same one.
     pub(crate) gaps: Vec<Gap>,
 }
 
@@ -88,12 +89,12 @@ impl Trace {
         }
     }
 
-    /// What was traced.
+    /// Returns whether this is the trace of a function or of a system call.
     pub fn scope(&self) -> Scope {
         self.scope
     }
 
-    /// Every branch that was taken, or else the first gap.
+    /// Returns every branch that was taken. If any may be missing, returns the first gap instead.
     pub fn complete(&self) -> Result<&[Branch], Gap> {
         match self.gaps.first() {
             None => Ok(&self.branches),
@@ -101,12 +102,13 @@ impl Trace {
         }
     }
 
-    /// The branches that were not lost. Neighbours are consecutive unless a gap lies between them.
+    /// Returns the branches that were recorded. Each directly followed the one before it, unless a
+    /// gap lies between them.
     pub fn recorded(&self) -> &[Branch] {
         &self.branches
     }
 
-    /// The gaps, in order.
+    /// Returns the gaps, in order.
     pub fn gaps(&self) -> &[Gap] {
         &self.gaps
     }
@@ -114,7 +116,9 @@ impl Trace {
 
 impl fmt::Display for Branch {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let (from, to, cycles) = (self.from, self.to, self.cycles);
+        let Self {
+            from, to, cycles, ..
+        } = *self;
         write!(out, "{from:#x} -> {to:#x} cycles={cycles}")?;
         if self.mispredicted {
             out.write_str(" mispredicted")?;

@@ -3,11 +3,12 @@
 use std::panic::{self, AssertUnwindSafe};
 
 use crate::calibration::{STRIDE, calibrate};
+use crate::error::Error;
 use crate::event::{Event, View};
 use crate::stitch::kernel::Handler;
 use crate::stitch::{cut, kernel, user};
+use crate::trace::{MAX_BRANCHES, Scope, Trace};
 use crate::trampoline::Target;
-use crate::{Error, MAX_BRANCHES, Scope, Trace};
 
 /// Traces of system calls take turns at this many periods, so that a second try is interrupted elsewhere.
 const PERIODS: u64 = 4;
@@ -26,8 +27,8 @@ impl CallTracer {
         Ok(Self { event, capacity })
     }
 
-    /// Runs `work`, and returns its value and its trace. The trace has a few branches of the
-    /// compiler's around those of `work`, the same on each run.
+    /// Runs `work`, and returns its value and its trace. The trace also has a few branches that the
+    /// compiler adds before and after `work`. They are the same on each run.
     pub fn run<T>(&mut self, work: impl FnOnce() -> T) -> Result<(T, Trace), Error> {
         extern "C" fn enter<F: FnMut()>(work: &mut F) {
             work();
@@ -39,7 +40,8 @@ impl CallTracer {
             )
         }
 
-        let (mut work, mut outcome) = (Some(work), None);
+        let mut work = Some(work);
+        let mut outcome = None;
         let mut once = || outcome = work.take().map(AssertUnwindSafe).map(panic::catch_unwind);
         let (function, argument) = addresses(&mut once);
         // SAFETY: `enter` takes this argument, which outlives the call, and a panic is caught in it.
@@ -57,7 +59,7 @@ impl CallTracer {
     /// # Safety
     ///
     /// `function` must follow the C ABI, take up to six integers or pointers, be sound to call with
-    /// these, and return once, without unwinding.
+    /// `arguments`, and return once, without unwinding.
     pub unsafe fn call(
         &mut self,
         function: *const (),
@@ -90,8 +92,8 @@ pub struct SyscallTracer {
 }
 
 impl SyscallTracer {
-    /// Makes a tracer whose traces hold up to `capacity` branches. It studies the kernel's interrupt
-    /// handler in some trial runs, so keep it for many traces.
+    /// Makes a tracer whose traces hold up to `capacity` branches. This takes some trial runs to
+    /// measure the kernel's interrupt handler, so reuse one tracer for many traces.
     pub fn new(capacity: usize) -> Result<Self, Error> {
         let event = Event::open(View::Raw, samples_for(capacity, STRIDE as u64 - PERIODS)?)?;
         let (period, handler) = calibrate()?;
@@ -104,7 +106,7 @@ impl SyscallTracer {
         })
     }
 
-    /// Makes a system call, and returns its trace and its raw result, in which an error is a negated
+    /// Makes a system call, and returns its raw result and its trace. An error is returned as a negated
     /// `errno`. The first branch is the `SYSCALL`, and the last one the return to user mode.
     ///
     /// # Safety
@@ -132,9 +134,9 @@ impl SyscallTracer {
     }
 }
 
-/// The samples that `capacity` branches take, `stride` at a time.
+/// Returns how many samples it takes to record `capacity` branches, `stride` at a time.
 fn samples_for(capacity: usize, stride: u64) -> Result<usize, Error> {
-    /// For the trampoline, and the kernel's enabling and disabling of the event.
+    /// The trampoline takes samples too, as does the kernel while it enables and disables the event.
     const SPARE: usize = 64;
 
     match usize::try_from(stride) {

@@ -14,12 +14,12 @@ use std::sync::atomic::AtomicU64;
 
 use perf_event_open_sys::bindings as perf;
 
-use crate::Scope;
+use crate::trace::Scope;
 
-/// The turns after which a wait for a sample gives up, as when perf throttles.
-const PATIENCE: u32 = 10_000;
+/// A wait for a sample gives up after this many iterations, because none comes while perf throttles.
+const MAX_SPINS: u32 = 10_000;
 
-/// What to run.
+/// The function or system call to trace.
 #[derive(Clone, Copy, Debug)]
 pub struct Target {
     pub scope: Scope,
@@ -31,13 +31,13 @@ pub struct Target {
 /// Addresses in the trampoline.
 #[derive(Clone, Debug)]
 pub struct Landmarks {
-    /// It ends at the instruction that enters the target.
+    /// This range ends at the instruction that enters the target.
     pub lead_in: Range<u64>,
-    /// It starts where the target returns to.
+    /// This range starts where the target returns to.
     pub lead_out: Range<u64>,
 }
 
-/// All that the assembly reads and writes, as the target leaves it few registers.
+/// Holds all that the assembly reads and writes, because the target may overwrite most registers.
 #[repr(C)]
 #[derive(Default)]
 struct Frame {
@@ -56,7 +56,7 @@ macro_rules! wait_for_sample {
     () => {
         "mov rdx, [r12 + {head}]
          mov rax, [rdx]
-         mov ecx, {patience}
+         mov ecx, {max_spins}
       2: cmp rax, [rdx]
          jne 3f
          dec ecx
@@ -109,7 +109,7 @@ macro_rules! trampoline {
             ioctl = const libc::SYS_ioctl,
             refresh = const perf::REFRESH,
             disable = const perf::DISABLE,
-            patience = const PATIENCE,
+            max_spins = const MAX_SPINS,
             event = const offset_of!(Frame, event),
             grant = const offset_of!(Frame, grant),
             head = const offset_of!(Frame, head),

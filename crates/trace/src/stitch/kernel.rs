@@ -4,11 +4,11 @@
 //! branches fill the LBR. What is new in a window is what follows the `IRET` back to the previous
 //! sample's address. The counter must then have counted just those branches, and the handler's.
 
-use super::Piece;
+use super::piece::Piece;
 use crate::sample::{DEPTH, Sample, is_kernel};
-use crate::{Branch, Loss};
+use crate::trace::{Branch, Loss};
 
-/// More bytes than the kernel runs through without taking a branch.
+/// The kernel never runs through this many bytes of code without taking a branch.
 const LONGEST_RUN: u64 = 1 << 14;
 
 /// What this kernel's handler of sampling interrupts looks like.
@@ -16,10 +16,10 @@ const LONGEST_RUN: u64 = 1 << 14;
 pub struct Handler {
     /// The addresses of the `IRET`s that end it.
     pub irets: Vec<u64>,
-    /// The branches counted from its restarting the counter to its next stopping it, after it has
-    /// interrupted user mode and kernel mode.
+    /// How many of the handler's branches are counted between two samples. The first number holds
+    /// after it has interrupted user mode, and the second after kernel mode.
     pub overheads: [i64; 2],
-    /// What it adds to those when it interrupts one address twice in a row, for which Linux checks.
+    /// How many more it takes when it interrupts one address twice in a row, which Linux checks for.
     pub repeat: i64,
 }
 
@@ -34,7 +34,8 @@ impl Handler {
     }
 }
 
-/// The records of `sample` since the handler returned to `previous`, if the window goes back that far.
+/// Returns the records of `sample` since the handler returned to `previous`, if the window goes back
+/// that far.
 pub fn resumed<'a>(irets: &[u64], previous: &Sample, sample: &'a Sample) -> Option<&'a [Branch]> {
     let is_return = |branch: &Branch| irets.contains(&branch.from) && branch.to == previous.ip;
     let iret = sample.window.iter().position(is_return)?;
@@ -44,8 +45,8 @@ pub fn resumed<'a>(irets: &[u64], previous: &Sample, sample: &'a Sample) -> Opti
         .then(|| &sample.window[iret + 1..])
 }
 
-/// The branches counted between two samples that are not among the `new` records, if the second one
-/// could have been reached from its last record.
+/// Returns how many branches were counted between two samples but are not among the `new` records.
+/// Returns `None` if the code cannot have run straight from the last record to the second sample.
 pub fn overhead(irets: &[u64], previous: &Sample, sample: &Sample, new: &[Branch]) -> Option<i64> {
     let is_near =
         |it: &&Branch| is_kernel(it.from) == is_kernel(it.to) && !irets.contains(&it.from);

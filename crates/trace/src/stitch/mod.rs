@@ -1,81 +1,12 @@
-//! Joins the samples' windows into a trace, with a gap wherever that is not certain.
+//! Joins the samples' windows into a trace, with a gap wherever the join is not certain.
+//!
+//! A window is the list of branches that the LBR held at one sample.
 
+mod cut;
 pub mod kernel;
+mod piece;
 #[cfg(test)]
 mod tests;
 pub mod user;
 
-use crate::trampoline::Landmarks;
-use crate::{Branch, Loss, Scope, Trace};
-
-/// One step of a whole run, trampoline included.
-#[derive(Clone, Copy, Debug)]
-pub enum Piece {
-    Branch(Branch),
-    Gap(Loss),
-    /// A sample found the thread at this address.
-    Seen(u64),
-}
-
-impl Piece {
-    /// Where the thread was after this step.
-    fn address(&self) -> Option<u64> {
-        match *self {
-            Self::Branch(branch) => Some(branch.to),
-            Self::Gap(_) => None,
-            Self::Seen(address) => Some(address),
-        }
-    }
-}
-
-/// Keeps the pieces that are the target's. `ending` is what, if anything, followed the last sample.
-pub fn cut(
-    scope: Scope,
-    pieces: &[Piece],
-    landmarks: &Landmarks,
-    ending: Option<Loss>,
-    capacity: usize,
-) -> Trace {
-    let Landmarks { lead_in, lead_out } = landmarks;
-    let is_in_lead_in = |piece: &Piece| piece.address().is_some_and(|at| lead_in.contains(&at));
-    let is_entry = |piece: &Piece| matches!(piece, Piece::Branch(it) if it.from == lead_in.end);
-    let first_loss = |pieces: &[Piece]| {
-        pieces.iter().find_map(|piece| match piece {
-            Piece::Gap(cause) => Some(*cause),
-            _ => None,
-        })
-    };
-
-    let mut trace = Trace::new(scope);
-    let own = if let Some(entry) = pieces.iter().position(is_entry) {
-        &pieces[entry..]
-    } else {
-        let after = pieces.iter().rposition(is_in_lead_in);
-        let rest = after.map_or(&[][..], |last| &pieces[last + 1..]);
-        trace.push_gap(first_loss(rest).or(ending).unwrap_or(Loss::Wrapped));
-        rest
-    };
-    for piece in own {
-        match *piece {
-            Piece::Gap(cause) => trace.push_gap(cause),
-            Piece::Seen(at) | Piece::Branch(Branch { from: at, .. }) if lead_out.contains(&at) => {
-                // The return is missing. If its loss was noticed, that cause stands.
-                trace.push_gap(Loss::Ambiguous);
-                return trace;
-            }
-            Piece::Seen(_) => {}
-            Piece::Branch(_) if trace.branches.len() == capacity => {
-                trace.push_gap(Loss::BufferFull);
-                return trace;
-            }
-            Piece::Branch(branch) => {
-                trace.branches.push(branch);
-                if branch.to == lead_out.start {
-                    return trace;
-                }
-            }
-        }
-    }
-    trace.push_gap(ending.unwrap_or(Loss::Wrapped));
-    trace
-}
+pub use cut::cut;

@@ -5,8 +5,8 @@ use fastrand::Rng;
 use super::kernel::Handler;
 use super::{cut, kernel, user};
 use crate::sample::{DEPTH, Sample, is_kernel};
+use crate::trace::{Branch, Loss, MAX_BRANCHES, Scope, Trace};
 use crate::trampoline::Landmarks;
-use crate::{Branch, Loss, MAX_BRANCHES, Scope, Trace};
 
 const LANDMARKS: Landmarks = Landmarks {
     lead_in: 0x100..0x180,

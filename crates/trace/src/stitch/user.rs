@@ -4,11 +4,11 @@
 //! also counts returns from the kernel, which Linux hides. So the counter says how many branches were
 //! taken, and the index and the overlap must leave no doubt that the window has them all.
 
-use super::Piece;
-use crate::Loss;
+use super::piece::Piece;
 use crate::sample::{DEPTH, Sample};
+use crate::trace::Loss;
 
-/// Half the LBR. The rest is room for skid and for hidden records.
+/// A period fills half the LBR. The rest is room for skid and for hidden records.
 pub const PERIOD: u64 = 16;
 
 pub fn stitch(samples: &[Sample]) -> Vec<Piece> {
@@ -45,7 +45,7 @@ pub fn stitch(samples: &[Sample]) -> Vec<Piece> {
     pieces
 }
 
-/// How many records of `sample` are new, if they certainly follow straight on from `previous`.
+/// Returns how many records of `sample` are new, if they certainly follow straight on from `previous`.
 fn count_new(
     previous: &Sample,
     sample: &Sample,

@@ -1,0 +1,231 @@
+//! Turns the name of an event into its `perf_event_attr`.
+
+use std::slice;
+use std::time::Duration;
+
+use perf_event_open_sys::bindings::{self as perf, perf_event_attr};
+
+use crate::count::Count;
+use crate::error::Error;
+use crate::records::SAMPLE_FORMAT;
+use crate::sampling::Sampling;
+
+/// The most events that one program may count at once.
+pub const MAX_EVENTS: usize = 64;
+
+const HARDWARE: &[(&str, u32)] = &[
+    ("cycles", perf::PERF_COUNT_HW_CPU_CYCLES),
+    ("cpu-cycles", perf::PERF_COUNT_HW_CPU_CYCLES),
+    ("instructions", perf::PERF_COUNT_HW_INSTRUCTIONS),
+    ("branches", perf::PERF_COUNT_HW_BRANCH_INSTRUCTIONS),
+    (
+        "branch-instructions",
+        perf::PERF_COUNT_HW_BRANCH_INSTRUCTIONS,
+    ),
+    ("branch-misses", perf::PERF_COUNT_HW_BRANCH_MISSES),
+    ("cache-references", perf::PERF_COUNT_HW_CACHE_REFERENCES),
+    ("cache-misses", perf::PERF_COUNT_HW_CACHE_MISSES),
+    ("ref-cycles", perf::PERF_COUNT_HW_REF_CPU_CYCLES),
+    ("bus-cycles", perf::PERF_COUNT_HW_BUS_CYCLES),
+];
+
+const SOFTWARE: &[(&str, u32)] = &[
+    ("task-clock", perf::PERF_COUNT_SW_TASK_CLOCK),
+    ("cpu-clock", perf::PERF_COUNT_SW_CPU_CLOCK),
+    ("page-faults", perf::PERF_COUNT_SW_PAGE_FAULTS),
+    ("minor-faults", perf::PERF_COUNT_SW_PAGE_FAULTS_MIN),
+    ("major-faults", perf::PERF_COUNT_SW_PAGE_FAULTS_MAJ),
+    ("context-switches", perf::PERF_COUNT_SW_CONTEXT_SWITCHES),
+    ("cpu-migrations", perf::PERF_COUNT_SW_CPU_MIGRATIONS),
+];
+
+/// An event that is ready to be passed to `perf_event_open`.
+///
+/// It starts disabled, is inherited by child processes, and is enabled when one calls `exec`.
+pub struct Event {
+    name: String,
+    attributes: perf_event_attr,
+}
+
+impl Event {
+    /// Describes an event to count.
+    ///
+    /// `name` is perf's name for it, such as `instructions`, or a raw code such as `r20c4`. Add `:u`
+    /// to count only user mode, or `:k` to count only the kernel.
+    pub fn counted(name: &str) -> Result<Self, Error> {
+        let mut attributes = attributes(name)?;
+        attributes.read_format =
+            (perf::PERF_FORMAT_TOTAL_TIME_ENABLED | perf::PERF_FORMAT_TOTAL_TIME_RUNNING).into();
+        Ok(Self {
+            name: name.into(),
+            attributes,
+        })
+    }
+
+    /// Describes an event to sample. A [`Profile`](crate::Profile) reads its records.
+    pub fn sampled(sampling: &Sampling) -> Result<Self, Error> {
+        let mut attributes = attributes(&sampling.event)?;
+        let rate = sampling.period.unwrap_or(sampling.frequency);
+        if rate == 0 {
+            return Err(Error::ZeroRate);
+        }
+        // The period and the frequency are one union, and the `freq` bit says which it holds.
+        attributes.sample_period = rate;
+        attributes.set_freq(sampling.period.is_none().into());
+        attributes.sample_type = SAMPLE_FORMAT.bits();
+        attributes.set_sample_id_all(1);
+        attributes.set_mmap(1);
+        attributes.set_comm(1);
+        attributes.set_task(1);
+        Ok(Self {
+            name: sampling.event.clone(),
+            attributes,
+        })
+    }
+
+    /// Returns the event's name, spelt as it was given.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Returns whether the event is sampled rather than counted.
+    pub fn is_sampled(&self) -> bool {
+        self.attributes.sample_type != 0
+    }
+
+    /// Returns whether the event needs a hardware counter.
+    pub fn needs_pmu(&self) -> bool {
+        self.attributes.type_ != perf::PERF_TYPE_SOFTWARE
+    }
+
+    /// Returns the bytes of the event's `perf_event_attr`.
+    pub fn as_bytes(&self) -> &[u8] {
+        let start = (&raw const self.attributes).cast();
+        // SAFETY: The structure is made of integers, has no padding, and is larger than this.
+        unsafe { slice::from_raw_parts(start, perf::PERF_ATTR_SIZE_VER5 as usize) }
+    }
+
+    /// Parses the bytes that `read` returned for a counted event. Returns `None` if their length is
+    /// wrong.
+    pub fn count(&self, reading: &[u8]) -> Option<Count> {
+        let (&[value, enabled, running], []) = reading.as_chunks() else {
+            return None;
+        };
+        Some(Count {
+            event: self.name.clone(),
+            value: u64::from_le_bytes(value),
+            enabled: Duration::from_nanos(u64::from_le_bytes(enabled)),
+            running: Duration::from_nanos(u64::from_le_bytes(running)),
+        })
+    }
+}
+
+fn attributes(name: &str) -> Result<perf_event_attr, Error> {
+    parse(name).ok_or_else(|| Error::UnknownEvent {
+        name: name.into(),
+        known: HARDWARE
+            .iter()
+            .chain(SOFTWARE)
+            .map(|(name, _)| *name)
+            .collect(),
+    })
+}
+
+fn parse(text: &str) -> Option<perf_event_attr> {
+    let (name, modes) = text.split_once(':').unwrap_or((text, "uk"));
+    if !["u", "k", "uk", "ku"].contains(&modes) {
+        return None;
+    }
+    let (type_, config) = type_and_config(name)?;
+    let mut attributes = perf_event_attr {
+        type_,
+        config,
+        // Every kernel and perf since Linux 4.1 knows this size.
+        size: perf::PERF_ATTR_SIZE_VER5,
+        ..Default::default()
+    };
+    attributes.set_exclude_user((modes == "k").into());
+    attributes.set_exclude_kernel((modes == "u").into());
+    attributes.set_disabled(1);
+    attributes.set_inherit(1);
+    attributes.set_enable_on_exec(1);
+    Some(attributes)
+}
+
+fn type_and_config(name: &str) -> Option<(u32, u64)> {
+    let find = |table: &[(&str, u32)]| {
+        let (_, config) = table.iter().find(|(known, _)| *known == name)?;
+        Some(u64::from(*config))
+    };
+    if let Some(config) = find(HARDWARE) {
+        return Some((perf::PERF_TYPE_HARDWARE, config));
+    }
+    if let Some(config) = find(SOFTWARE) {
+        return Some((perf::PERF_TYPE_SOFTWARE, config));
+    }
+    let config = u64::from_str_radix(name.strip_prefix('r')?, 16).ok()?;
+    Some((perf::PERF_TYPE_RAW, config))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_codes_and_modes_mean_what_they_do_to_perf() {
+        let read = |text| {
+            let it = parse(text)?;
+            Some((it.type_, it.config, it.exclude_user(), it.exclude_kernel()))
+        };
+        assert_eq!(read("instructions:u"), Some((0, 1, 0, 1)));
+        assert_eq!(read("ref-cycles:k"), Some((0, 9, 1, 0)));
+        assert_eq!(read("page-faults"), Some((1, 2, 0, 0)));
+        assert_eq!(read("r20c4:uk"), Some((4, 0x20c4, 0, 0)));
+        for text in ["", "r", "rz", "cycles:", "cycles:p", "cycles,branches"] {
+            assert_eq!(read(text), None, "{text}");
+        }
+    }
+
+    #[test]
+    fn a_count_that_took_turns_is_scaled_and_no_reading_overflows() {
+        let estimate = |words: [u64; 3]| {
+            let reading = words.map(u64::to_le_bytes).concat();
+            let count = Event::counted("cycles").unwrap().count(&reading).unwrap();
+            (count.is_exact(), count.estimate())
+        };
+        assert_eq!(estimate([7, 10, 10]), (true, Some(7)));
+        assert_eq!(estimate([7, 30, 10]), (false, Some(21)));
+        assert_eq!(estimate([0, 30, 0]), (false, None));
+        assert_eq!(estimate([u64::MAX, u64::MAX, 1]), (false, None));
+    }
+
+    #[test]
+    fn a_sampled_event_asks_for_the_fields_that_a_profile_reads() {
+        let event = Event::sampled(&Sampling::new("cycles")).unwrap();
+        let fields = perf::PERF_SAMPLE_IP
+            | perf::PERF_SAMPLE_TID
+            | perf::PERF_SAMPLE_TIME
+            | perf::PERF_SAMPLE_PERIOD
+            | perf::PERF_SAMPLE_CALLCHAIN;
+        assert_eq!(event.attributes.sample_type, u64::from(fields));
+        assert!(event.is_sampled());
+        assert!(!Event::counted("cycles").unwrap().is_sampled());
+    }
+
+    #[test]
+    fn an_error_says_what_to_give_instead() {
+        let message = Event::counted("cycle").err().unwrap().to_string();
+        let start =
+            "there is no event \"cycle\"; give a raw code such as r20c4, or one of cycles, ";
+        let end = ", cpu-migrations, with :u or :k for user or kernel mode alone";
+        assert!(
+            message.starts_with(start) && message.ends_with(end),
+            "{message}"
+        );
+
+        let mut sampling = Sampling::new("cycles");
+        sampling.period = Some(0);
+        let message = Event::sampled(&sampling).err().unwrap().to_string();
+        assert_eq!(message, "a period or a frequency cannot be 0");
+    }
+}
