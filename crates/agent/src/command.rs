@@ -72,6 +72,7 @@ impl Job {
             }
         }
         let (mut streams, child_ends) = self.streams()?;
+        streams.take_early_input(host)?;
         let oom_monitor = OomMonitor::start();
         let mut child = match self.spawn(guest, child_ends) {
             Ok(child) => child,
@@ -135,6 +136,7 @@ impl Job {
             stdin: Some(stdin),
             input: Vec::new(),
             input_has_ended: false,
+            signal: None,
             outputs: [(Kind::Stdout, Some(stdout)), (Kind::Stderr, stderr)],
             buffer: Vec::with_capacity(CHUNK_SIZE),
         };
@@ -162,6 +164,8 @@ struct Streams {
     stdin: Option<File>,
     input: Vec<u8>,
     input_has_ended: bool,
+    /// One that the host has sent, and the program has yet to get.
+    signal: Option<u8>,
     outputs: [(Kind, Option<File>); 2],
     buffer: Vec<u8>,
 }
@@ -175,6 +179,9 @@ impl Streams {
         const HOST: usize = 1;
         const FIRST_RING: usize = 5;
         loop {
+            if let Some(signal) = self.signal.take() {
+                child.signal_group(signal.into());
+            }
             let stdin = self.stdin.as_ref().filter(|_| !self.input.is_empty());
             let mut fds = vec![
                 pollfd::new(Some(&child.status_pipe), POLLIN),
@@ -189,15 +196,7 @@ impl Streams {
                 return Ok(());
             }
             if fds[HOST].is_ready() {
-                let (kind, bytes) = receive(host)?;
-                if kind == Kind::Signal
-                    && let [signal] = bytes[..]
-                {
-                    child.signal_group(signal.into());
-                } else {
-                    self.input_has_ended = bytes.is_empty();
-                    self.input.extend(bytes);
-                }
+                self.take_frame(host)?;
             }
             self.write_input(host)?;
             self.forward_output(host)?;
@@ -205,6 +204,28 @@ impl Streams {
                 events.send_records(host)?;
             }
         }
+    }
+
+    /// Passes on the input that came with the request. Otherwise it would depend on the scheduler
+    /// whether a program that polls finds it, and its counts would vary.
+    fn take_early_input(&mut self, host: &File) -> io::Result<()> {
+        while !self.input_has_ended && self.signal.is_none() && sys::is_readable(host)? {
+            self.take_frame(host)?;
+        }
+        self.write_input(host)
+    }
+
+    fn take_frame(&mut self, host: &File) -> io::Result<()> {
+        let (kind, bytes) = receive(host)?;
+        if kind == Kind::Signal
+            && let [signal] = bytes[..]
+        {
+            self.signal = Some(signal);
+        } else {
+            self.input_has_ended = bytes.is_empty();
+            self.input.extend(bytes);
+        }
+        Ok(())
     }
 
     fn write_input(&mut self, host: &File) -> io::Result<()> {

@@ -124,6 +124,14 @@ pub fn poll(fds: &mut [pollfd]) -> io::Result<()> {
     Ok(())
 }
 
+/// Whether `file` can be read without waiting.
+pub fn is_readable(file: &File) -> io::Result<bool> {
+    let mut entry = pollfd::new(Some(file), ffi::POLLIN);
+    // SAFETY: the pointer is to the one entry that the call is told of.
+    check(unsafe { ffi::poll(&raw mut entry, 1, 0) })?;
+    Ok(entry.is_ready())
+}
+
 /// Powers off once the console has sent what was written to it.
 pub fn power_off() {
     ffi::tcdrain(STDERR_FILENO);

@@ -61,11 +61,15 @@ pub enum Error {
         tap_remedy(name, cause)
     )]
     #[non_exhaustive]
-    Tap { name: String, #[source] cause: io::Error },
+    Tap {
+        name: String,
+        #[source]
+        cause: io::Error,
+    },
 
     /// The host cannot give the PMU that was asked for, or setting it up failed.
     #[error(transparent)]
-    Pmu(#[from] pmu::Error),
+    Pmu(pmu::Error),
 
     /// A system call failed.
     #[error("cannot {action}: {cause}{}", limit_remedy(cause))]
@@ -103,7 +107,11 @@ pub enum Error {
     /// The guest's kernel will not count or sample an event.
     #[error("the guest cannot count {event}: {cause}; {}", count_remedy(cause))]
     #[non_exhaustive]
-    CannotCount { event: String, #[source] cause: io::Error },
+    CannotCount {
+        event: String,
+        #[source]
+        cause: io::Error,
+    },
 
     /// A file in the guest cannot be read or written.
     #[error("cannot {action} the guest's {}: {cause}{}", path.display(), guest_file_remedy(cause))]
@@ -153,15 +161,38 @@ impl Error {
     }
 }
 
+impl From<pmu::Error> for Error {
+    fn from(error: pmu::Error) -> Self {
+        match error {
+            // One of the process's limits is no fault of KVM's or of the PMU's.
+            pmu::Error::Kvm { action, source } if !limit_remedy(&source).is_empty() => Self::System {
+                action,
+                cause: source,
+            },
+            error => Self::Pmu(error),
+        }
+    }
+}
+
 impl From<tallyvm_bundle::Error> for Error {
     fn from(error: tallyvm_bundle::Error) -> Self {
         use tallyvm_bundle::Error as Bundle;
         match error {
             Bundle::Invalid(message) => Self::Config(message),
-            Bundle::File { action, path, cause } => Self::File { action, path, cause },
+            Bundle::File {
+                action,
+                path,
+                cause,
+            } => Self::File {
+                action,
+                path,
+                cause,
+            },
             Bundle::System { action, cause } => Self::System { action, cause },
             Bundle::ProgramNotFound(program) => Self::ProgramNotFound(program),
-            Bundle::ProgramCannotRun { program, problem } => Self::ProgramCannotRun { program, problem },
+            Bundle::ProgramCannotRun { program, problem } => {
+                Self::ProgramCannotRun { program, problem }
+            }
         }
     }
 }
@@ -273,9 +304,19 @@ mod tests {
             Err::<(), _>(cause()).file_context("act", path).unwrap_err(),
             Error::Kvm(cause()),
             Error::Sandbox(cause()),
-            Error::Tap { name: name.clone(), cause: cause() },
-            Error::CannotCount { event: name, cause: cause() },
-            Error::GuestFile { action: "act", path: path.into(), cause: cause() },
+            Error::Tap {
+                name: name.clone(),
+                cause: cause(),
+            },
+            Error::CannotCount {
+                event: name,
+                cause: cause(),
+            },
+            Error::GuestFile {
+                action: "act",
+                path: path.into(),
+                cause: cause(),
+            },
         ] {
             assert!(error.to_string().contains(&cause().to_string()), "{error}");
             let source = error.source().unwrap().downcast_ref::<io::Error>();

@@ -85,6 +85,7 @@ fn without_kvmclock_the_tsc_keeps_the_time() {
         let run = "echo typed | tallyvm run --initrd initrd --cmdline no-kvmclock --timeout 1m";
         let console = sh(run).output();
         let (_, date) = console.trim().rsplit_once("typed ").expect(&console);
+        let date = date.lines().next().unwrap();
         let date = SystemTime::UNIX_EPOCH + Duration::from_secs(date.parse().unwrap());
         assert!(date.elapsed().unwrap().as_secs() < 5, "{console}");
     });

@@ -60,7 +60,11 @@ fn a_guest_that_lacks_memory_says_so() {
     on_host(amd(), || {
         let run = |rest| sh(&format!("tallyvm run --memory 96 {rest}"));
         let words = ["out of memory", "--memory"];
-        run("-- dd if=/dev/zero of=/dev/null bs=200M count=1").says(137, &words);
+        let allocate = |size| sh(&format!("tallyvm run --memory 96 -- dd if=/dev/zero of=/dev/null bs={size} count=1"));
+        allocate("70M").says(137, &words);
+        // This much is refused at once.
+        let refused = allocate("200M");
+        assert!(refused.stderr.contains("--memory"), "{refused:#?}");
         let full = run("-- sh -c 'cat /dev/zero > file 2> /dev/null'");
         assert!(full.code != Some(0), "{full:#?}");
         full.stderr.find("--memory").expect(&full.stderr);

@@ -27,7 +27,11 @@ pub struct AgentClient {
 }
 
 impl AgentClient {
-    pub fn new(vsock: Arc<VirtioCore<VsockDevice>>, guest: Guest, timeout: Duration) -> Result<Self> {
+    pub fn new(
+        vsock: Arc<VirtioCore<VsockDevice>>,
+        guest: Guest,
+        timeout: Duration,
+    ) -> Result<Self> {
         Ok(Self {
             vsock,
             guest,

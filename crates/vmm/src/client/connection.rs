@@ -127,6 +127,10 @@ impl Connection {
         self.next_frame()
     }
 
+    pub fn has_answered(&self) -> bool {
+        self.version.is_some()
+    }
+
     pub fn await_answer(&mut self) -> Result<()> {
         if self.version.is_none() {
             self.version = Some(match self.next_frame()? {

@@ -2,9 +2,9 @@
 
 #![allow(clippy::unwrap_used, reason = "a panic is how it reports")]
 
+use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
-use std::io::Write;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, io};
@@ -12,8 +12,8 @@ use std::{fs, io};
 use tallyvm_perf::Sampling;
 use vmm_sys_util::eventfd::EventFd;
 
-use super::connection::{Connection, Guest};
 use super::command::{Command, Output};
+use super::connection::{Connection, Guest};
 use super::invocation::Invocation;
 use crate::devices::legacy::Console;
 use crate::error::Result;

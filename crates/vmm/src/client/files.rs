@@ -45,7 +45,12 @@ pub fn save(connection: &mut Connection, path: &Path) -> Result<()> {
     file.commit().file_context(WRITE_OUTPUT, path)
 }
 
-fn answer(connection: &mut Connection, expected: Kind, action: &'static str, path: &Path) -> Result<Vec<u8>> {
+fn answer(
+    connection: &mut Connection,
+    expected: Kind,
+    action: &'static str,
+    path: &Path,
+) -> Result<Vec<u8>> {
     match connection.receive()? {
         (kind, payload) if kind == expected => Ok(payload),
         (Kind::NoFile, number) => {

@@ -50,7 +50,11 @@ impl Invocation {
         connection.signaller = command.signaller.clone();
         connection.send_all(&command.describe()?);
         for event in &events {
-            let kind = if event.is_sampled() { Kind::Sample } else { Kind::Count };
+            let kind = if event.is_sampled() {
+                Kind::Sample
+            } else {
+                Kind::Count
+            };
             connection.send(kind, event.as_bytes());
         }
         connection.send(Kind::Run, &[]);
@@ -89,7 +93,8 @@ impl Invocation {
     ) -> Result<Output> {
         let mut output = Output::default();
         let sampled = self.command.sampling.as_ref().zip(self.events.last());
-        output.profile = sampled.map(|(it, event)| Profile(tallyvm_perf::Profile::new(event.as_bytes(), it.max_bytes)));
+        output.profile = sampled
+            .map(|(it, event)| Profile(tallyvm_perf::Profile::new(event.as_bytes(), it.max_bytes)));
         let status = self.follow(stdin, writers, &mut output);
         self.connection.signaller = None;
         if let Some(signal) = self.connection.cancelling_signal {
@@ -121,7 +126,9 @@ impl Invocation {
                 (Kind::Stdout, bytes) => self.pass_on(&bytes, stdout)?,
                 (Kind::Stderr, bytes) => self.pass_on(&bytes, stderr)?,
                 (Kind::Exited, status) => {
-                    return Ok(ExitStatus::from_raw(self.connection.parse_u32(&status)?.cast_signed()));
+                    return Ok(ExitStatus::from_raw(
+                        self.connection.parse_u32(&status)?.cast_signed(),
+                    ));
                 }
                 (kind, payload) => self.handle(kind, payload, output)?,
             }
@@ -163,22 +170,35 @@ impl Invocation {
     }
 
     fn feed_from(&mut self, stdin: &mut dyn Source) -> Result<()> {
-        self.connection.await_answer()?;
-        while self.input == Input::Wanted && self.connection.wait_for(stdin.as_fd())? {
-            let mut buffer = vec![0; CHUNK];
-            match stdin.read(&mut buffer) {
-                Ok(length) => self.send_input(&buffer[..length]),
-                Err(error) if error.kind() == ErrorKind::Interrupted => {}
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                    if self.connection.wait_for_frame(INPUT_RETRY)? {
-                        break;
-                    }
-                }
-                // An input that cannot be read, such as a terminal that has hung up, has ended.
-                Err(_) => self.send_input(&[]),
+        while self.input == Input::Wanted {
+            if self.read_or_wait(stdin)? {
+                continue;
             }
+            if self.connection.has_answered() {
+                break;
+            }
+            self.connection.await_answer()?;
         }
         Ok(())
+    }
+
+    /// Returns false if the agent speaks first. Input that is there during the boot goes out with
+    /// the request, so that the program finds it at its start.
+    fn read_or_wait(&mut self, stdin: &mut dyn Source) -> Result<bool> {
+        if !self.connection.wait_for(stdin.as_fd())? {
+            return Ok(false);
+        }
+        let mut buffer = vec![0; CHUNK];
+        match stdin.read(&mut buffer) {
+            Ok(length) => self.send_input(&buffer[..length]),
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                return Ok(!self.connection.wait_for_frame(INPUT_RETRY)?);
+            }
+            // An input that cannot be read, such as a terminal that has hung up, has ended.
+            Err(_) => self.send_input(&[]),
+        }
+        Ok(true)
     }
 
     fn send_input(&mut self, bytes: &[u8]) {
@@ -196,7 +216,9 @@ impl Invocation {
             // An agent that claims to have taken what it has not read would make the rest pile up.
             (Kind::Taken, _) if !self.connection.is_backed_up() => self.input = Input::Wanted,
             (Kind::Records, Some(Profile(profile))) => profile.extend(&payload),
-            (Kind::MaxStack, Some(Profile(profile))) => profile.set_max_stack(self.connection.parse_u32(&payload)?),
+            (Kind::MaxStack, Some(Profile(profile))) => {
+                profile.set_max_stack(self.connection.parse_u32(&payload)?)
+            }
             (Kind::Lost, Some(Profile(profile))) => match payload.try_into() {
                 Ok(count) => profile.set_lost(u64::from_le_bytes(count)),
                 Err(_) => profile.mark_truncated(),
@@ -205,7 +227,9 @@ impl Invocation {
             (Kind::Counted, _) => {
                 let event = self.counted().nth(output.counts.len());
                 let count = event.and_then(|event| event.count(&payload));
-                output.counts.push(count.ok_or_else(|| self.connection.protocol_error())?);
+                output
+                    .counts
+                    .push(count.ok_or_else(|| self.connection.protocol_error())?);
             }
             (Kind::NotCounted, _) => return Err(self.cannot_count(&payload)?),
             _ => {
@@ -224,7 +248,10 @@ impl Invocation {
         let (index, number) = payload.split_at(payload.len() / 2);
         let event = self.events.get(self.connection.parse_u32(index)? as usize);
         Ok(Error::CannotCount {
-            event: event.ok_or_else(|| self.connection.protocol_error())?.name().into(),
+            event: event
+                .ok_or_else(|| self.connection.protocol_error())?
+                .name()
+                .into(),
             cause: io::Error::from_raw_os_error(self.connection.parse_u32(number)?.cast_signed()),
         })
     }

@@ -12,8 +12,8 @@ use super::connection::Socket;
 use super::invocation::Invocation;
 use crate::error::{Error, Result};
 use crate::runtime::spawn_thread;
-use crate::sys::lock;
 use crate::sandbox::{self, Role};
+use crate::sys::lock;
 use crate::sys::signals;
 
 /// A command that is under way. Await it or [`wait`](Self::wait) for it; dropping it kills the

@@ -1,17 +1,17 @@
 //! These play an agent that has been taken over.
 
 use std::io::{Read, Write};
-use std::time::Duration;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::ExitStatusExt;
 use std::sync::{Arc, mpsc};
 use std::task::{self, Poll, Wake, Waker};
+use std::time::Duration;
 use std::{fs, thread};
 
 use tallyvm_perf::Sampling;
 use tallyvm_protocol::{self as protocol, Kind};
 
-use super::exercise::{exercise, run_against, invoke};
+use super::exercise::{exercise, invoke, run_against};
 use super::*;
 use crate::error::Error;
 

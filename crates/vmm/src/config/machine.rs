@@ -5,8 +5,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Balloon, Chipset, Drive, Entropy, Interface, Vsock, devices};
 use crate::error::{Error, Result, invalid};
-use tallyvm_vpmu as pmu;
 use crate::sys::MIB;
+use tallyvm_vpmu as pmu;
 
 const MAX_CPUS: u8 = 32;
 const MAX_MEMORY_MIB: u64 = 4 << 20;

@@ -7,7 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use super::bus::DeviceBus;
 use super::legacy::{Legacy, LegacyState};
-use super::virtio::{Attacher, DriverFault, Handles, MmioState, balloon, block, entropy, net, vsock};
+use super::virtio::{
+    Attacher, DriverFault, Handles, MmioState, balloon, block, entropy, net, vsock,
+};
 use crate::arch::x86::MmioSlot;
 use crate::config::Machine;
 use crate::error::{Context, Result};

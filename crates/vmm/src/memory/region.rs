@@ -15,10 +15,10 @@ use vm_memory::{
 };
 
 use super::mapping::Mapping;
-use crate::sys::to_usize;
 use crate::sys::Extents;
-use crate::sys::lock;
 use crate::sys::PAGE;
+use crate::sys::lock;
+use crate::sys::to_usize;
 
 /// How often a guest may split a mapping of its image in two, which takes two more mappings.
 const MAX_SPLITS: usize = 2048;
@@ -44,7 +44,11 @@ struct FileBacked {
 }
 
 impl Region {
-    pub(super) fn new(addresses: &Range<u64>, file_offset: u64, tracks_dirty_pages: bool) -> io::Result<Self> {
+    pub(super) fn new(
+        addresses: &Range<u64>,
+        file_offset: u64,
+        tracks_dirty_pages: bool,
+    ) -> io::Result<Self> {
         let size = addresses.end - addresses.start;
         let page = NonZero::new(to_usize(PAGE)).filter(|_| tracks_dirty_pages);
         Ok(Self {
@@ -57,7 +61,12 @@ impl Region {
     }
 
     /// Gives a new region its part of `file`. The extents are offsets in the file.
-    pub(super) fn load(&mut self, file: &File, mapped: &Extents, copied: &Extents) -> io::Result<()> {
+    pub(super) fn load(
+        &mut self,
+        file: &File,
+        mapped: &Extents,
+        copied: &Extents,
+    ) -> io::Result<()> {
         let base = self.file_offset;
         let part = base..base + self.len();
         let own = |range: Range<u64>| range.start - base..range.end - base;

@@ -9,8 +9,8 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::process::Pid;
 
 use super::lifecycle::Lifecycle;
-use crate::exit::Exit;
 use crate::error::{Context, Error, Result};
+use crate::exit::Exit;
 use crate::sandbox::{self, Role};
 use crate::sys::signals;
 

@@ -14,9 +14,9 @@ use super::threads::Threads;
 use crate::arch::x86::{Processor, VcpuState};
 use crate::error::{Context, Error, Result};
 use crate::exit::Exit;
+use crate::sandbox::Role;
 use tallyvm_vpmu as pmu;
 use tallyvm_vpmu::nmi::host::Cpus;
-use crate::sandbox::Role;
 
 vmm_sys_util::ioctl_iow_nr!(KVM_SET_SIGNAL_MASK, KVMIO, 0x8b, kvm_signal_mask);
 

@@ -15,10 +15,10 @@ use std::os::unix::fs::FileExt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::Result;
-use crate::sys::random;
 use crate::arch::x86::layout::SNAPSHOT_MARKS;
+use crate::error::Result;
 use crate::sys::PAGE;
+use crate::sys::random;
 
 pub type Stamp = [u8; 16];
 

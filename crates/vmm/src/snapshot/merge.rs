@@ -6,11 +6,11 @@ use std::path::Path;
 use super::lineage::Lineage;
 use super::memory_file::{self, READ, WRITE};
 use super::target::SnapshotFile;
+use crate::arch::x86::layout::SNAPSHOT_MARKS;
 use crate::error::{Context, Error, Result};
+use crate::output::FileId;
 use crate::sys::Extents;
 use tallyvm_bundle::Input;
-use crate::output::FileId;
-use crate::arch::x86::layout::SNAPSHOT_MARKS;
 
 struct Layer<'a> {
     path: &'a Path,

@@ -54,7 +54,10 @@ impl Snapshot {
         let memory = input.open()?;
         // The lock keeps a later snapshot from changing the file in place.
         if let Err(TryLockError::WouldBlock) = memory.try_lock_shared() {
-            return Err(Error::snapshot(memory_path, "it is being written; try again later"));
+            return Err(Error::snapshot(
+                memory_path,
+                "it is being written; try again later",
+            ));
         }
         let lineage = memory_file::check(&memory, state.machine.memory(), state.stamps)
             .map_err(|problem| Error::snapshot(memory_path, problem))?;

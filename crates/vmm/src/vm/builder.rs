@@ -176,7 +176,10 @@ impl<'a> VmBuilder<'a> {
             };
             let cpus = host_cpus.iter().cycle().nth(index.into()).cloned();
             let thread_id = vcpu::spawn(&mut threads, index, runner, cpus, origin.pmu(index))?;
-            vcpus.push(Vcpu { thread_id, statistics });
+            vcpus.push(Vcpu {
+                thread_id,
+                statistics,
+            });
         }
         let agent = agent_client(machine, &devices, &threads, self.agent_timeout)?;
 
@@ -210,7 +213,10 @@ impl<'a> VmBuilder<'a> {
 }
 
 fn create_vm(kvm: &Kvm) -> Result<VmFd> {
-    let create = || kvm.create_vm().map_err(|it| Errno::from_raw_os_error(it.errno()));
+    let create = || {
+        kvm.create_vm()
+            .map_err(|it| Errno::from_raw_os_error(it.errno()))
+    };
     rustix::io::retry_on_intr(create).context("create a VM")
 }
 
@@ -257,7 +263,12 @@ impl<'a> Origin<'a> {
         memory::map(ranges, backend, machine.tracks_dirty_pages)
     }
 
-    fn create_vcpus(self, kvm: &Kvm, vm: &VmFd, plan: &pmu::Plan) -> Result<(Processor, Vec<VcpuFd>)> {
+    fn create_vcpus(
+        self,
+        kvm: &Kvm,
+        vm: &VmFd,
+        plan: &pmu::Plan,
+    ) -> Result<(Processor, Vec<VcpuFd>)> {
         let offered = x86::features(kvm, plan)?;
         match self {
             Self::Boot(config) => {
@@ -270,7 +281,13 @@ impl<'a> Origin<'a> {
     }
 
     /// Puts in the kernel, or the devices' state.
-    fn load(self, vm: &VmFd, memory: &GuestRam, processor: &Processor, devices: &DeviceManager) -> Result<()> {
+    fn load(
+        self,
+        vm: &VmFd,
+        memory: &GuestRam,
+        processor: &Processor,
+        devices: &DeviceManager,
+    ) -> Result<()> {
         match self {
             Self::Boot(config) => {
                 let image = BootImage {
@@ -279,7 +296,13 @@ impl<'a> Origin<'a> {
                     ramdisk_size: config.ramdisk_size(),
                     write_ramdisk: &|to| config.write_ramdisk(to),
                 };
-                x86::load(memory, &image, &config.machine, processor, &devices.virtio_slots())
+                x86::load(
+                    memory,
+                    &image,
+                    &config.machine,
+                    processor,
+                    &devices.virtio_slots(),
+                )
             }
             Self::Restore(snapshot) => {
                 restore::devices(snapshot, devices)?;

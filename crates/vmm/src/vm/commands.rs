@@ -36,9 +36,9 @@ impl Vm {
     ) -> Result<Output> {
         match stdin {
             Some(stdin) => self.stream_from(command, &mut Descriptor(stdin), stdout, stderr),
-            None => {
-                self.agent()?.stream(command, None, [&mut stdout, &mut stderr])
-            }
+            None => self
+                .agent()?
+                .stream(command, None, [&mut stdout, &mut stderr]),
         }
     }
 
@@ -53,7 +53,8 @@ impl Vm {
         mut stderr: impl Write,
     ) -> Result<Output> {
         let stdin: &mut dyn Source = stdin;
-        self.agent()?.stream(command, Some(stdin), [&mut stdout, &mut stderr])
+        self.agent()?
+            .stream(command, Some(stdin), [&mut stdout, &mut stderr])
     }
 
     /// Starts a command and leaves it running, also in the clones of a snapshot: a server, say.

@@ -48,7 +48,8 @@ impl Vm {
         let start = Instant::now();
         let mut outcome = Ok(());
         for Drive { id, path, .. } in self.machine().drives {
-            let closed = self.drive(&id)?
+            let closed = self
+                .drive(&id)?
                 .shared
                 .wait_until_closed(timeout.saturating_sub(start.elapsed()));
             let stalled = || Err(block::stalled(timeout)).file_context("sync the disk", &path);
@@ -74,7 +75,8 @@ impl Vm {
         receive: RateLimit,
         transmit: RateLimit,
     ) -> Result<()> {
-        self.interface(id)?.update(|net| net.update_limits(receive, transmit));
+        self.interface(id)?
+            .update(|net| net.update_limits(receive, transmit));
         let mut machine = lock(&self.machine);
         let interface = machine.interface(id)?;
         interface.receive_limit.update(receive);

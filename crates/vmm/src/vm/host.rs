@@ -4,8 +4,8 @@ use kvm_ioctls::Kvm;
 
 use crate::arch::x86;
 use crate::error::Result;
-use tallyvm_vpmu as pmu;
 use crate::runtime::placement;
+use tallyvm_vpmu as pmu;
 
 /// Tells whether this host can run a guest with that PMU now, and if so how.
 pub fn probe(request: &pmu::Request) -> Result<pmu::Plan> {

@@ -21,7 +21,12 @@ pub fn vcpus(
     plan: &pmu::Plan,
     offered: &CpuId,
 ) -> Result<(Processor, Vec<VcpuFd>)> {
-    let unfit = |problem| Error::snapshot(&snapshot.path, format!("{problem}; use a host like its own"));
+    let unfit = |problem| {
+        Error::snapshot(
+            &snapshot.path,
+            format!("{problem}; use a host like its own"),
+        )
+    };
     let state = &snapshot.state;
     state.processor.check(offered).map_err(unfit)?;
     let vcpus = x86::create_vcpus(vm, plan, &state.processor.cpuid()?, snapshot.machine())?;

@@ -34,7 +34,11 @@ enum Last {
 
 impl Snapshotter {
     /// `origin` is the snapshot that the machine is a clone of.
-    pub fn new(processor: Arc<Processor>, origin: Option<Lineage>, boot_files: Vec<PathBuf>) -> Self {
+    pub fn new(
+        processor: Arc<Processor>,
+        origin: Option<Lineage>,
+        boot_files: Vec<PathBuf>,
+    ) -> Self {
         Self {
             processor,
             vcpu_states: Vec::new(),
@@ -57,7 +61,11 @@ impl Snapshotter {
     /// The files that no snapshot may overwrite.
     pub fn input_paths<'a>(&'a self, machine: &'a Machine) -> Vec<&'a Path> {
         let drives = machine.drives.iter().map(|drive| &drive.path);
-        self.boot_files.iter().chain(drives).map(PathBuf::as_path).collect()
+        self.boot_files
+            .iter()
+            .chain(drives)
+            .map(PathBuf::as_path)
+            .collect()
     }
 
     /// The snapshot that one of this kind would be laid over, if any.

@@ -128,7 +128,12 @@ fn virtio_devices(count: usize, chipset: Chipset) -> Vec<String> {
     let size = layout::VIRTIO_SIZE >> 10;
     let slots = (0..).take(count).map(|index| MmioSlot::new(index, chipset));
     slots
-        .map(|slot| format!("virtio_mmio.device={size}K@{:#x}:{}", slot.address, slot.irq))
+        .map(|slot| {
+            format!(
+                "virtio_mmio.device={size}K@{:#x}:{}",
+                slot.address, slot.irq
+            )
+        })
         .collect()
 }
 

@@ -98,7 +98,9 @@ impl Kernel {
         let mut header = setup_header::default();
         let read = file.read_exact_at(header.as_mut_slice(), SETUP_HEADER_OFFSET);
         if read.is_err() || header.header != SETUP_MAGIC {
-            return Err("it is neither an ELF file nor a bzImage (if it is compressed, unpack it)".into());
+            return Err(
+                "it is neither an ELF file nor a bzImage (if it is compressed, unpack it)".into(),
+            );
         }
         if header.version < PROTOCOL_2_12
             || header.xloadflags & XLF_KERNEL_64 == 0

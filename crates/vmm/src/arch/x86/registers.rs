@@ -6,8 +6,8 @@ use kvm_bindings::{Msrs, kvm_msr_entry, kvm_regs, kvm_segment};
 use kvm_ioctls::VcpuFd;
 
 use super::layout;
-use crate::sys::{MIB, PAGE};
 use crate::error::{Context, Result};
+use crate::sys::{MIB, PAGE};
 
 /// Flat code and data segments, at the selectors that the boot protocol names.
 pub const GDT: [u64; 4] = [0, 0, 0x00af_9b00_0000_ffff, 0x00cf_9300_0000_ffff];

@@ -15,8 +15,8 @@ use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 
 use super::*;
 use crate::config::Machine;
-use tallyvm_vpmu as pmu;
 use crate::sys::intercept::{Answer, intercept};
+use tallyvm_vpmu as pmu;
 
 // The numbers of KVM's ioctls.
 const CREATE_VM: u8 = 0x01;

@@ -14,8 +14,8 @@ use vmm_sys_util::eventfd::EventFd;
 use crate::devices::event;
 use crate::error::{Context, Result, printable};
 use crate::runtime::{Lifecycle, Threads};
-use crate::sys::lock;
 use crate::sandbox::Role;
+use crate::sys::lock;
 
 /// Enough for a panic's reason, which comes before its stack trace.
 const TAIL_LINES: usize = 40;

@@ -4,11 +4,11 @@
 use serde::{Deserialize, Serialize};
 
 use super::rtc::Rtc;
-use crate::exit::Exit;
 use crate::arch::x86::layout::{
     PM1_CONTROL_PORT, PM1_ENABLE_PORT, PM1_STATUS_PORT, RTC_DATA_PORT, RTC_INDEX_PORT,
     SLEEP_TYPE_OFF,
 };
+use crate::exit::Exit;
 
 // The bits of PM1's control register.
 const SCI_ENABLED: u16 = 1 << 0;

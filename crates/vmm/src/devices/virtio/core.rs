@@ -288,7 +288,12 @@ impl<D: Device + ?Sized> VirtioCore<D> {
     pub fn restore(&self, saved: &CoreState) -> Result<(), DriverFault> {
         let mut state = self.state();
         let features = state.negotiation.restore(&saved.negotiation)?;
-        state.announced = state.negotiation.queues.iter().map(Queue::next_used).collect();
+        state.announced = state
+            .negotiation
+            .queues
+            .iter()
+            .map(Queue::next_used)
+            .collect();
         for (index, word) in saved.config.chunks(4).enumerate() {
             state.device.write_config(4 * index, word);
         }

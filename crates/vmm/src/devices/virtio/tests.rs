@@ -5,8 +5,8 @@
 use virtio_bindings::virtio_config::VIRTIO_CONFIG_S_FEATURES_OK;
 use virtio_bindings::virtio_mmio::*;
 use virtio_bindings::virtio_ring::*;
-use virtio_queue::{Queue, QueueT};
 use virtio_queue::desc::split::Descriptor;
+use virtio_queue::{Queue, QueueT};
 
 use super::chain::Chain;
 use super::driver::{AVAILABLE, BUFFERS, Driver, MEMORY, USED, ring};

@@ -26,11 +26,7 @@ pub fn add_unseen(
 }
 
 /// Whether the driver has asked to hear of the buffers that were used from index `since` on.
-pub fn wants_interrupt(
-    queue: &Queue,
-    memory: &GuestRam,
-    since: u16,
-) -> Result<bool, DriverFault> {
+pub fn wants_interrupt(queue: &Queue, memory: &GuestRam, since: u16) -> Result<bool, DriverFault> {
     // The driver states its wish and then reads our index; we wrote that, and now read the wish.
     fence(Ordering::SeqCst);
     let load = |offset| -> Result<u16, DriverFault> {

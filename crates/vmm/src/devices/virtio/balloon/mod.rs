@@ -15,9 +15,9 @@ pub use statistics::BalloonStatistics;
 use super::chain::{Buffers, Chain};
 use super::{Attacher, Device, DriverFault, Next, has_feature};
 use crate::config::{Balloon, Machine};
-use crate::sandbox::Role;
 use crate::error::{Error, Result};
 use crate::memory::GuestRam;
+use crate::sandbox::Role;
 
 const FEATURE_STATISTICS: u32 = 1;
 const FEATURE_DEFLATE_ON_OOM: u32 = 2;
@@ -115,11 +115,7 @@ impl BalloonDevice {
         self.settings.target_mib.saturating_mul(PAGES_PER_MIB)
     }
 
-    fn take_figures(
-        &mut self,
-        queue: &mut Queue,
-        memory: &GuestRam,
-    ) -> Result<Next, DriverFault> {
+    fn take_figures(&mut self, queue: &mut Queue, memory: &GuestRam) -> Result<Next, DriverFault> {
         let now = Instant::now();
         if let Some(buffers) = self.chain.pop(queue, memory)? {
             // A driver has one buffer for this.

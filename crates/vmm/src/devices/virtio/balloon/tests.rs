@@ -125,7 +125,7 @@ fn statistics_cannot_be_switched_on_or_off_later() {
     without.statistics().unwrap_err();
     (without.set_statistics_interval(Duration::from_secs(1))).unwrap_err();
     let switch_off = |device: &mut BalloonDevice| device.set_statistics_interval(Duration::ZERO);
-    start(!0).transport.update(switch_off).unwrap_err();
+    start(!0).core.update(switch_off).unwrap_err();
 }
 
 #[test]

@@ -7,9 +7,9 @@ pub mod exercise;
 mod shared;
 mod statistics;
 
-use std::{io, mem};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use std::{io, mem};
 
 use rustix::io::Errno;
 use virtio_bindings::virtio_blk::*;
@@ -23,9 +23,9 @@ pub use statistics::DriveStatistics;
 
 use super::chain::{Chain, Span};
 use super::{Attacher, Device, DriverFault, Next, QUEUE_SIZE, VirtioCore, has_feature, padded};
-use crate::memory::GuestRam;
 use crate::config::{Cache, Drive, Machine};
 use crate::error::Result;
+use crate::memory::GuestRam;
 use crate::sandbox::Role;
 
 /// A request's header and status take a descriptor each.

@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 
 use super::{Disk, DriveStatistics};
+use crate::config::{Cache, Drive, RateLimit};
 use crate::devices::virtio::limiter::Limiter;
 use crate::error::{Context, Result};
 use crate::sys::lock;
-use crate::config::{Cache, Drive, RateLimit};
 
 pub struct Shared {
     cache: Cache,

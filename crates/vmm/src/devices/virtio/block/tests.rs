@@ -8,8 +8,8 @@ use virtio_bindings::virtio_mmio::*;
 
 use super::exercise::{FLUSH, Rig, SECTORS, exercise, header, image};
 use super::*;
-use crate::devices::virtio::driver::{BUFFERS, Script, for_each_seed};
 use crate::config::{RateLimit, TokenBucket};
+use crate::devices::virtio::driver::{BUFFERS, Script, for_each_seed};
 
 const OK: u32 = VIRTIO_BLK_S_OK;
 const IO_ERROR: u32 = VIRTIO_BLK_S_IOERR;

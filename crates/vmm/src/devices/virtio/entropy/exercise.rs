@@ -5,8 +5,8 @@
 use std::time::Duration;
 
 use super::{EntropyDevice, MAX_REQUEST};
-use crate::devices::virtio::driver::{BUFFERS, Driver, Script};
 use crate::config::{Entropy, TokenBucket};
+use crate::devices::virtio::driver::{BUFFERS, Driver, Script};
 
 /// A device that gives so many bytes in a year.
 pub(super) fn start(allowance: u64) -> Driver<EntropyDevice> {

@@ -9,8 +9,8 @@ use super::limiter::Limiter;
 use super::{Attacher, Device, DriverFault, Next};
 use crate::config::{Entropy, Machine};
 use crate::error::Result;
-use crate::sandbox::Role;
 use crate::memory::GuestRam;
+use crate::sandbox::Role;
 
 /// A larger request gets this much, which the specification allows.
 const MAX_REQUEST: usize = 64 << 10;

@@ -113,7 +113,8 @@ impl MmioTransport {
             }
             _ => {
                 let selectors = *lock(&self.selectors);
-                self.core.negotiate(|it| write_setup(it, selectors, offset, value));
+                self.core
+                    .negotiate(|it| write_setup(it, selectors, offset, value));
             }
         }
     }

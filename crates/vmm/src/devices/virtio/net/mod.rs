@@ -20,9 +20,9 @@ pub use statistics::{InterfaceStatistics, Traffic};
 pub use tap::Tap;
 
 use super::{Attacher, Device, DriverFault, Next};
-use crate::memory::GuestRam;
 use crate::config::{Interface, MacAddress, Machine, RateLimit};
 use crate::error::Result;
+use crate::memory::GuestRam;
 use crate::sandbox::Role;
 use receive::Receiver;
 use transmit::Transmitter;

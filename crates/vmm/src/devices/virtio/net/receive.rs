@@ -103,7 +103,9 @@ impl Receiver {
     /// Returns the length of the frame, if one came that is fit to deliver.
     fn read(&mut self, tap: &Tap) -> Option<usize> {
         match self.buffers.fill_from(tap) {
-            Ok(length) if (MIN_FRAME..=self.buffers.length).contains(&length) => return Some(length),
+            Ok(length) if (MIN_FRAME..=self.buffers.length).contains(&length) => {
+                return Some(length);
+            }
             Ok(_) => self.traffic.malformed += 1,
             Err(error) => {
                 self.traffic.host_errors += u64::from(error != Errno::AGAIN);

@@ -3,6 +3,7 @@ use std::time::Duration;
 use virtio_bindings::virtio_mmio::*;
 
 use super::exercise::{MERGES, RX, Rig, TX, exercise, frame};
+use super::frame::{FRAMES_PER_TURN, MAX_FRAME};
 use super::*;
 use crate::TokenBucket;
 use crate::devices::virtio::driver::{BUFFERS, Script, for_each_seed};

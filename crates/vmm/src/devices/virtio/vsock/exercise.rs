@@ -73,7 +73,7 @@ impl Rig {
     /// Connects to the device as one of the host's programs.
     pub fn call(&self, handshake: &[u8]) -> UnixStream {
         let mut socket = UnixStream::connect(&self.path).unwrap();
-        socket.write_all(greeting).unwrap();
+        socket.write_all(handshake).unwrap();
         socket.set_nonblocking(true).unwrap();
         self.driver.settle();
         socket
@@ -134,11 +134,11 @@ pub fn exercise(input: &[u8]) {
         match script.below(16) {
             0 => rig.driver.abuse(&mut script),
             1 if calls.next().is_some() => {
-                let greeting = match script.below(4) {
+                let handshake = match script.below(4) {
                     0 => Vec::from_iter((0..script.below(40)).map(|_| script.below(255) as u8)),
                     port => format!("CONNECT {port}\n").into(),
                 };
-                sockets.push(rig.call(&greeting));
+                sockets.push(rig.call(&handshake));
             }
             2 if sockets.len() < 100 => sockets.extend(rig.accept()),
             3 => _ = sockets[index].write(&vec![b'\n'; script.number() as usize % 9000]),

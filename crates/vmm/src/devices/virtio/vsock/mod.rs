@@ -20,11 +20,11 @@ use vm_memory::ByteValued;
 use super::chain::Chain;
 use super::{Attacher, Device, DriverFault, Next};
 use crate::config::{Machine, Vsock};
-use crate::sandbox::Role;
 use crate::error::Result;
 use crate::memory::GuestRam;
-use packet::Header;
+use crate::sandbox::Role;
 use muxer::Muxer;
+use packet::Header;
 pub use statistics::VsockStatistics;
 
 const MAX_PACKET_DATA: usize = 64 << 10;
@@ -71,11 +71,7 @@ impl VsockDevice {
         self.muxer.statistics
     }
 
-    fn take_packets(
-        &mut self,
-        queue: &mut Queue,
-        memory: &GuestRam,
-    ) -> Result<Next, DriverFault> {
+    fn take_packets(&mut self, queue: &mut Queue, memory: &GuestRam) -> Result<Next, DriverFault> {
         for _ in 0..BATCH {
             let Some(mut buffers) = self.chain.pop(queue, memory)? else {
                 return Ok(Next::Idle);
@@ -92,11 +88,7 @@ impl VsockDevice {
         Ok(Next::Now)
     }
 
-    fn give_packets(
-        &mut self,
-        queue: &mut Queue,
-        memory: &GuestRam,
-    ) -> Result<Next, DriverFault> {
+    fn give_packets(&mut self, queue: &mut Queue, memory: &GuestRam) -> Result<Next, DriverFault> {
         for _ in 0..BATCH {
             if !self.muxer.may_have_packets() {
                 return Ok(Next::Idle);
@@ -170,7 +162,8 @@ impl Device for VsockDevice {
     }
 
     fn restore(&mut self, state: &Value) -> Result<(), DriverFault> {
-        self.muxer.restore(&state.deserialized().or(Err(DriverFault))?);
+        self.muxer
+            .restore(&state.deserialized().or(Err(DriverFault))?);
         Ok(())
     }
 

@@ -17,8 +17,8 @@ use tallyvm_protocol::PORT as AGENT_PORT;
 
 use super::connection::{Broken, Connection};
 use super::packet::{self, Header, Ports};
-use super::unix::{self, BadHandshake, PendingClient};
 use super::statistics::VsockStatistics;
+use super::unix::{self, BadHandshake, PendingClient};
 use crate::error::{Context, Result};
 
 /// Firecracker's limit. Clients that have yet to name a port count too.

@@ -9,8 +9,8 @@ use rustix::process::{Resource, getrlimit, setrlimit};
 use virtio_bindings::virtio_mmio::VIRTIO_MMIO_CONFIG;
 
 use super::exercise::*;
-use super::packet::*;
 use super::muxer::{MAX_CONNECTIONS, MAX_PENDING_RESETS, WIDE_WINDOW, capacity};
+use super::packet::*;
 use super::*;
 use crate::devices::virtio::driver::{MEMORY, for_each_seed};
 
@@ -101,7 +101,8 @@ fn a_clone_resets_the_connections_that_were_open() {
     clone
         .driver
         .core
-        .update(|device| device.restore(&state)).unwrap();
+        .update(|device| device.restore(&state))
+        .unwrap();
     let (reset, _) = clone.receive().unwrap();
     let (op, host, guest) = (reset.op, reset.src_port, reset.dst_port);
     assert_eq!((op, host, guest), (RESET, PORTS.host, PORTS.guest));

@@ -37,7 +37,9 @@ impl PendingClient {
             let mut byte = [0];
             match net::recv(&self.socket, &mut byte, RecvFlags::DONTWAIT) {
                 Ok((1, _)) if byte == *b"\n" => {
-                    return parse_handshake(&self.handshake).map(Some).ok_or(BadHandshake);
+                    return parse_handshake(&self.handshake)
+                        .map(Some)
+                        .ok_or(BadHandshake);
                 }
                 Ok((1, _)) => self.handshake.extend(byte),
                 Err(Errno::AGAIN) => return Ok(None),

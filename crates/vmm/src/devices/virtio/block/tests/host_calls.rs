@@ -3,8 +3,8 @@
 use libc::{SYS_fdatasync, SYS_pwritev, c_long};
 
 use super::*;
-use crate::sys::intercept::{Answer, intercept};
 use crate::runtime::Lifecycle;
+use crate::sys::intercept::{Answer, intercept};
 use crate::{Exit, Result};
 
 /// Serves one request, failing the call `fails.0` with the error `fails.1`. Checks at each call
