@@ -39,7 +39,7 @@ pub fn run(steps: &[Step], progress: &Progress) -> Result<Results> {
     for &(benchmark, mode) in steps {
         let run = match runs.entry(mode) {
             Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(errand(mode)?),
+            Entry::Vacant(entry) => entry.insert(inner_run(mode)?),
         };
         run.command.push(benchmark.name.into());
         for program in benchmark.programs {
@@ -62,8 +62,8 @@ pub fn run(steps: &[Step], progress: &Progress) -> Result<Results> {
     merged.context("there is nothing to measure")?
 }
 
-fn errand(mode: Mode) -> Result<Run> {
-    let mut run = Run::new(["bench-runner", "--errand", &format!("--mode={mode}")]);
+fn inner_run(mode: Mode) -> Result<Run> {
+    let mut run = Run::new(["bench-runner", "--inner", &format!("--mode={mode}")]);
     run.host = host_for(mode);
     run.memory_mib = MEMORY_MIB;
     let bin = Path::new("/bin");

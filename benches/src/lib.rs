@@ -5,6 +5,7 @@
 
 pub mod benchmarks;
 pub mod beside;
+pub mod child;
 pub mod figure;
 pub mod gauge;
 pub mod host;
@@ -15,7 +16,6 @@ pub mod progress;
 pub mod recording;
 pub mod report;
 pub mod results;
-pub mod running;
 pub mod site;
 pub mod test_suite;
 pub mod tools;

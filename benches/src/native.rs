@@ -20,7 +20,7 @@ pub fn run(steps: &[Step], cpu: Option<usize>, starting: &dyn Fn(&str)) -> Resul
             outcome: match host.offers(benchmark, mode) {
                 Err(reason) => Outcome::Unavailable(format!("{reason:#}")),
                 Ok(()) => Site::new(&host.tools, benchmark, mode, cpu)
-                    .and_then(|site| (benchmark.conduct)(&site))
+                    .and_then(|site| (benchmark.run_on_host)(&site))
                     .map_or_else(
                         |error| Outcome::Failed(format!("{error:#}")),
                         Outcome::Figures,

@@ -5,9 +5,9 @@ use std::process::{ChildStdout, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
+use crate::child::KillOnDrop;
 use crate::figure::{Figure, Sample};
 use crate::gauge::Gauge;
-use crate::running::Running;
 
 /// Where the samples go, in the working directory.
 const FILE: &str = "perf.data";
@@ -19,7 +19,7 @@ pub const ADDED: &str = "What profiling adds";
 /// A `perf record` that samples only when told to, so that its start and end are not measured.
 #[derive(Debug)]
 pub struct Recording {
-    perf: Running,
+    perf: KillOnDrop,
     answers: BufReader<ChildStdout>,
 }
 
@@ -36,7 +36,7 @@ impl Recording {
             .context("cannot start perf")?;
         let answers = BufReader::new(perf.stdout.take().expect("it is piped"));
         let mut recording = Self {
-            perf: Running(perf),
+            perf: KillOnDrop(perf),
             answers,
         };
         recording.tell("ping")?;

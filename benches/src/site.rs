@@ -9,10 +9,9 @@ use anyhow::{Context, Result, ensure};
 use tallyvm_lab::NO_THROTTLING;
 use tempfile::TempDir;
 
-use crate::benchmarks::Benchmark;
 use crate::figure::Figure;
 use crate::mode::Mode;
-use crate::tools::Tools;
+use crate::tools::{Program, Tools};
 
 /// Far more than any benchmark takes, so that only a stuck guest meets it.
 const GUEST_TIMEOUT: &str = "10m";
@@ -28,6 +27,17 @@ pub fn probe() -> Result<PathBuf> {
     Ok(path)
 }
 
+/// How to start the probe for one benchmark.
+#[derive(Debug)]
+pub struct Probe {
+    /// The benchmark's name.
+    pub benchmark: &'static str,
+    /// More flags for `tallyvm run`.
+    pub flags: &'static [&'static str],
+    /// The programs that the benchmark runs.
+    pub programs: &'static [Program],
+}
+
 /// Where one measurement is taken.
 #[derive(Debug)]
 pub struct Site<'a> {
@@ -35,23 +45,24 @@ pub struct Site<'a> {
     pub mode: Mode,
     /// The host's CPU that it runs on.
     pub cpu: usize,
-    benchmark: &'a Benchmark,
+    probe: Probe,
     tools: &'a Tools,
     /// The working directory, with a link to each of the benchmark's programs.
     directory: TempDir,
 }
 
 impl<'a> Site<'a> {
-    /// Gets the programs that `benchmark` needs.
-    pub fn new(tools: &'a Tools, benchmark: &'a Benchmark, mode: Mode, cpu: usize) -> Result<Self> {
+    /// Gets the programs that `probe` needs.
+    pub fn new(tools: &'a Tools, probe: impl Into<Probe>, mode: Mode, cpu: usize) -> Result<Self> {
+        let probe = probe.into();
         let directory = tempfile::tempdir()?;
-        for program in benchmark.programs {
+        for program in probe.programs {
             symlink(tools.find(*program)?, directory.path().join(program.name()))?;
         }
         Ok(Self {
             mode,
             cpu,
-            benchmark,
+            probe,
             tools,
             directory,
         })
@@ -64,11 +75,14 @@ impl<'a> Site<'a> {
 
     /// A command that runs the probe, in a new guest unless the mode is bare metal.
     pub fn command(&self) -> Result<Command> {
-        let Self {
-            benchmark, mode, ..
-        } = self;
-        let arguments = |cpu: usize| [benchmark.name.into(), mode.to_string(), cpu.to_string()];
-        if *mode == Mode::BareMetal {
+        let Probe {
+            benchmark,
+            flags,
+            programs,
+        } = self.probe;
+        let mode = self.mode;
+        let arguments = |cpu: usize| [benchmark.into(), mode.to_string(), cpu.to_string()];
+        if mode == Mode::BareMetal {
             let mut probe = Command::new(probe()?);
             probe.args(arguments(self.cpu)).current_dir(&self.directory);
             probe.env("PATH", self.directory.path());
@@ -81,8 +95,12 @@ impl<'a> Site<'a> {
             .arg("--kernel")
             .arg(path::absolute(&self.tools.kernel)?)
             .args(mode.flag().map(|flag| format!("--{flag}")))
-            .args(benchmark.flags)
-            .args((benchmark.programs.iter()).flat_map(|program| ["--file", program.name()]))
+            .args(flags)
+            .args(
+                programs
+                    .iter()
+                    .flat_map(|program| ["--file", program.name()]),
+            )
             .arg("--")
             .arg(probe()?)
             .args(arguments(0))

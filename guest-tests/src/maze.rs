@@ -3,6 +3,8 @@
 use std::arch::naked_asm;
 use std::ptr;
 
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
+
 /// Where [`map`] puts copies of the function: for two guests, and for their host.
 pub const BASES: [u64; 3] = [0x1111_1111_0000, 0x2222_2222_0000, 0x3333_3333_0000];
 /// The size of a copy.
@@ -54,14 +56,14 @@ pub fn branches(base: u64, rounds: usize) -> Vec<(u64, u64)> {
 pub fn map() -> [Maze; 3] {
     BASES.map(|base| {
         let address = ptr::without_provenance_mut(base.try_into().unwrap());
-        let access = libc::PROT_READ | libc::PROT_WRITE | libc::PROT_EXEC;
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED_NOREPLACE;
+        let access = ProtFlags::READ | ProtFlags::WRITE | ProtFlags::EXEC;
+        let flags = MapFlags::PRIVATE | MapFlags::FIXED_NOREPLACE;
         // SAFETY: the mapping replaces nothing, and the code has this size and runs at any address.
         unsafe {
-            let copy = libc::mmap(address, SIZE, access, flags, -1, 0);
-            assert_eq!(copy, address, "cannot map the maze");
-            ptr::copy_nonoverlapping(maze as *const u8, copy.cast(), SIZE);
-            std::mem::transmute::<*mut libc::c_void, Maze>(copy)
+            let copy = mmap_anonymous(address, SIZE, access, flags);
+            assert_eq!(copy, Ok(address), "cannot map the maze");
+            ptr::copy_nonoverlapping(maze as *const u8, address.cast(), SIZE);
+            std::mem::transmute::<*mut libc::c_void, Maze>(address)
         }
     })
 }

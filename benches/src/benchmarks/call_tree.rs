@@ -5,7 +5,8 @@ use std::process;
 
 use anyhow::{Context, Result};
 
-use super::{Benchmark, Published, THESIS, THESIS_MODES};
+use super::Benchmark;
+use super::published::{Published, THESIS, THESIS_MODES};
 use crate::figure::{Figure, Quantity, Sample};
 use crate::gauge::Gauge;
 use crate::recording::{ADDED, Comparison, Recording, WHOLE};

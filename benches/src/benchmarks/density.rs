@@ -23,11 +23,11 @@ pub const BENCHMARK: Benchmark = Benchmark {
     method: "All VMs get a request at once on their standard input, run a loop that takes 100 PMIs, and \
         answer. The whole round is divided by the VMs. The client, the VMMs and the guests share the \
         one CPU. On bare metal they are processes.",
-    conduct,
+    run_on_host,
     ..Benchmark::new("density", serve)
 };
 
-fn conduct(site: &Site) -> Result<Vec<Figure>> {
+fn run_on_host(site: &Site) -> Result<Vec<Figure>> {
     let pinned = || {
         pin_thread(0, site.cpu);
         let mut servers = Vec::new();

@@ -7,7 +7,8 @@ use anyhow::{Context, Result, ensure};
 use tallyvm_guest_tests::pmu::event::Event;
 use tallyvm_guest_tests::pmu::workload::known_exits;
 
-use super::{Benchmark, Published, THESIS};
+use super::Benchmark;
+use super::published::{Published, THESIS};
 use crate::figure::{Figure, Quantity};
 use crate::gauge::Gauge;
 use crate::mode::Mode;

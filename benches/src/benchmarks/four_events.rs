@@ -6,7 +6,8 @@ use anyhow::Result;
 use tallyvm_guest_tests::pmu::meter;
 use tallyvm_guest_tests::pmu::workload::known_loop;
 
-use super::{Benchmark, MAIL, Published};
+use super::Benchmark;
+use super::published::{MAIL, Published};
 use crate::figure::{Figure, Quantity, Sample};
 use crate::gauge::Gauge;
 use crate::mode::Mode;

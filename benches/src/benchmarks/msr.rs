@@ -4,7 +4,8 @@ use anyhow::{Context, Result};
 use tallyvm_guest_tests::pmu::event::Event;
 use tallyvm_guest_tests::pmu::msr::{self, Device};
 
-use super::{Benchmark, Published, THESIS};
+use super::Benchmark;
+use super::published::{Published, THESIS};
 use crate::figure::{Figure, Quantity};
 use crate::gauge::Gauge;
 use crate::mode::Mode;
@@ -48,7 +49,7 @@ pub const WITH_SELECTORS: Benchmark = Benchmark {
     title: "Reading and writing the PMU's MSRs, with selectors passed through",
     method: "As msr, with --pmu-msrs counters,globals,selectors, as in the thesis.",
     modes: &[Mode::BareMetal, Mode::PmuPassthrough, Mode::NmiPassthrough],
-    flags: super::WITH_SELECTORS,
+    flags: super::benchmark::WITH_SELECTORS,
     ..BENCHMARK
 };
 

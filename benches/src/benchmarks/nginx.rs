@@ -13,11 +13,12 @@ use std::{io, thread};
 use anyhow::{Context, Result, bail, ensure};
 use tallyvm_guest_tests::pmu::schedule;
 
-use super::{Benchmark, Published, THESIS, THESIS_MODES};
+use super::Benchmark;
+use super::published::{Published, THESIS, THESIS_MODES};
+use crate::child::KillOnDrop;
 use crate::figure::{Figure, Quantity, Sample};
 use crate::gauge::Gauge;
 use crate::recording::{ADDED, Comparison, Recording, WHOLE};
-use crate::running::Running;
 use crate::tools::Program;
 
 const LATENCY: &str = "A request's mean latency";
@@ -138,7 +139,7 @@ fn bring_up_loopback() -> io::Result<()> {
 }
 
 /// Starts nginx, and returns when it listens. As root it would look up a user, which guests lack.
-fn serve() -> Result<(Running, u16)> {
+fn serve() -> Result<(KillOnDrop, u16)> {
     let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
     let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"];
     let temporary = temporary.map(|module| format!("{module}_temp_path .;"));
@@ -160,7 +161,7 @@ fn serve() -> Result<(Running, u16)> {
     let mut nginx = Command::new("./server");
     nginx.args(["-p", ".", "-c", "nginx.conf", "-e", "stderr"]);
     let nginx = nginx.uid(NOBODY).gid(NOBODY).spawn();
-    let mut nginx = Running(nginx.context("cannot start nginx")?);
+    let mut nginx = KillOnDrop(nginx.context("cannot start nginx")?);
     while TcpStream::connect(address).is_err() {
         ensure!(nginx.0.try_wait()?.is_none(), "nginx did not start");
         thread::sleep(Duration::from_millis(1));
@@ -178,7 +179,7 @@ fn load(gauge: &Gauge, port: u16) -> Result<(Sample, f64)> {
         .stdout(Stdio::null())
         .stderr(Stdio::piped())
         .spawn();
-    let mut wrk = Running(wrk.context("cannot start wrk")?);
+    let mut wrk = KillOnDrop(wrk.context("cannot start wrk")?);
     let mut marks = BufReader::new(wrk.0.stderr.take().expect("it is piped"));
     let mut said = String::new();
     marks.read_line(&mut said)?;

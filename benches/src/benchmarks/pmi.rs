@@ -5,7 +5,8 @@ use tallyvm_guest_tests::pmu::cost::{BRANCHES, interrupts};
 use tallyvm_guest_tests::pmu::event::{self, Event};
 use tallyvm_guest_tests::pmu::workload::known_loop;
 
-use super::{Benchmark, Published, THESIS};
+use super::Benchmark;
+use super::published::{Published, THESIS};
 use crate::figure::{Figure, Quantity, Sample};
 use crate::gauge::Gauge;
 use crate::mode::Mode;

@@ -5,7 +5,8 @@ use std::arch::x86_64::__cpuid;
 use anyhow::Result;
 use tallyvm_guest_tests::pmu::workload::known_loop;
 
-use super::{Benchmark, Published, RFC};
+use super::Benchmark;
+use super::published::{Published, RFC};
 use crate::figure::{Figure, Quantity};
 use crate::gauge::Gauge;
 use crate::mode::Mode;
@@ -66,7 +67,7 @@ pub const WITH_SELECTORS: Benchmark = Benchmark {
     title: "Basic and multiplexed sampling, with selectors passed through",
     method: "As rfc, with --pmu-msrs counters,globals,selectors, which rules out a filter.",
     modes: Mode::PASSTHROUGH,
-    flags: super::WITH_SELECTORS,
+    flags: super::benchmark::WITH_SELECTORS,
     published: &[published(
         "all passthrough",
         &[Mode::PmuPassthrough],

@@ -27,11 +27,11 @@ pub const BENCHMARK: Benchmark = Benchmark {
         once. The guest spins, and measures the gaps in its own running. A gap has the host's timer \
         interrupt in it too.",
     modes: Mode::GUESTS,
-    conduct,
+    run_on_host,
     ..Benchmark::new("switch", measure)
 };
 
-fn conduct(site: &Site) -> Result<Vec<Figure>> {
+fn run_on_host(site: &Site) -> Result<Vec<Figure>> {
     let has_ended = AtomicBool::new(false);
     let nap = || {
         while !has_ended.load(Ordering::Relaxed) {

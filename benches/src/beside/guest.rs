@@ -11,7 +11,7 @@ use tallyvm_guest_tests::sh;
 use super::resident::Resident;
 use super::table::{Figure, Unit};
 use super::vmm::Vmm;
-use crate::running::Running;
+use crate::child::KillOnDrop;
 
 pub const ROOT_DISK: &str = "/boot/root.ext4";
 const MEMORY_MIB: u64 = 128;
@@ -115,14 +115,14 @@ pub fn measure(vmm: &Vmm, network: &Network) -> Result<Vec<Figure>> {
 }
 
 /// Returns once the guest has booted, and waits to be resumed.
-pub fn boot_with_defaults(vmm: &Vmm, network: &Network) -> Result<(Running, SocketAddr)> {
+pub fn boot_with_defaults(vmm: &Vmm, network: &Network) -> Result<(KillOnDrop, SocketAddr)> {
     prepare(&DEFAULTS)?;
     let (running, _) = vmm.start(&["--config-file", "config.json"])?;
     Ok((running, network.next_report()?.1))
 }
 
 /// Lets a guest that has booted go on to its end.
-fn work(mut running: Running, network: &Network, guest: SocketAddr) -> Result<Vec<Figure>> {
+fn work(mut running: KillOnDrop, network: &Network, guest: SocketAddr) -> Result<Vec<Figure>> {
     let mut figures = Vec::new();
     loop {
         network.resume(guest)?;

@@ -1,6 +1,6 @@
 //! The comparison with Firecracker. `docs/beside-firecracker.md` has its method.
 //!
-//! [`run`] boots one simulated host, on which the runner starts again and calls [`errand`].
+//! [`run`] boots one simulated host, on which the runner starts again and calls [`run_inner`].
 
 mod api;
 mod guest;
@@ -34,7 +34,7 @@ pub fn run(firecracker: &Path) -> Result<String> {
     let directory = tempfile::tempdir()?;
     let root_disk = image::build(&lab, directory.path())?;
 
-    let mut run = Run::new(["bench-runner", "--errand", "--firecracker=/bin/firecracker"]);
+    let mut run = Run::new(["bench-runner", "--inner", "--firecracker=/bin/firecracker"]);
     // The kernel that Firecracker's users have. The meter counts one CPU, so all work must be there.
     (run.host, run.cpus) = (HostKind::Emulated, 1);
     run.placed_files.extend([
@@ -47,7 +47,7 @@ pub fn run(firecracker: &Path) -> Result<String> {
 }
 
 /// Measures both on the simulated host that this runs on. Returns the report.
-pub fn errand(firecracker: &Path) -> Result<String> {
+pub fn run_inner(firecracker: &Path) -> Result<String> {
     let vmms = [
         Vmm::at(firecracker.into())?,
         Vmm::at(which::which("tallyvm")?)?,

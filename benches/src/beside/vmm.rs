@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use tallyvm_guest_tests::pmu::meter::Reading;
 
-use crate::running::Running;
+use crate::child::KillOnDrop;
 
 pub const SOCKET: &str = "api.socket";
 const OUTPUT: &str = "output";
@@ -37,7 +37,7 @@ impl Vmm {
 
     /// Starts it with its API socket, on a host that has been quiet for a while. Also returns the
     /// meter from just before the process was made.
-    pub fn start(&self, flags: &[&str]) -> Result<(Running, Reading)> {
+    pub fn start(&self, flags: &[&str]) -> Result<(KillOnDrop, Reading)> {
         // A monitor that is killed leaves it behind.
         _ = fs::remove_file(SOCKET);
         let output = File::create(OUTPUT)?;
@@ -46,7 +46,7 @@ impl Vmm {
         (command.stdin(Stdio::null()).stdout(output.try_clone()?)).stderr(output);
         thread::sleep(SETTLING);
         let start = Reading::now();
-        Ok((Running(command.spawn()?), start))
+        Ok((KillOnDrop(command.spawn()?), start))
     }
 
     /// Explains a failure by what the monitor and its guest wrote.

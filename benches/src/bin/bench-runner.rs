@@ -53,13 +53,13 @@ struct Arguments {
     #[arg(long, hide = true, default_value = ".")]
     directory: PathBuf,
     /// Be the runner on one of the lab's hosts: take exact names, and print only JSON
-    #[arg(long, hide = true)]
-    errand: bool,
+    #[arg(long, alias = "errand", hide = true)]
+    inner: bool,
 }
 
 impl Arguments {
     fn steps(&self) -> Result<Vec<Step>> {
-        let matches = |name: &str, filter: &String| match self.errand {
+        let matches = |name: &str, filter: &String| match self.inner {
             true => name == filter,
             false => name.contains(filter),
         };
@@ -149,8 +149,8 @@ fn print(text: &str) -> Result<()> {
 
 fn run(arguments: &Arguments) -> Result<()> {
     if let Some(firecracker) = &arguments.firecracker {
-        return print(&match arguments.errand {
-            true => beside::errand(firecracker)?,
+        return print(&match arguments.inner {
+            true => beside::run_inner(firecracker)?,
             false => beside::run(firecracker)?,
         });
     }
@@ -158,7 +158,7 @@ fn run(arguments: &Arguments) -> Result<()> {
     if arguments.list {
         return print(&list(&steps));
     }
-    if arguments.errand {
+    if arguments.inner {
         let results = native::run(&steps, None, &|step| eprintln!("{STEP_PREFIX}{step}"))?;
         return print(&serde_json::to_string(&results)?);
     }

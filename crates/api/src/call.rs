@@ -4,24 +4,24 @@ use serde::de::DeserializeOwned;
 
 use crate::Method::{Delete, Get, Patch, Put};
 use crate::model::*;
-use crate::{At, Fault, Lack, Request, Setting, json};
+use crate::{At, Fault, Request, Setting, Unsupported, json};
 
-/// A request, parsed. The variants say when it is allowed.
+/// A parsed request. The variants group the requests by when they are allowed.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Call {
-    /// At any time.
+    /// Reads something. This is allowed at any time.
     Get(Query),
-    /// Only before boot.
+    /// Changes a setting. This is allowed only before boot.
     Set(Setting),
-    /// Only before boot: `InstanceStart`.
+    /// Boots the VM (`InstanceStart`). This is allowed only before boot.
     Start,
-    /// In place of a boot.
+    /// Restores a snapshot instead of booting.
     Load(LoadSnapshot),
-    /// Only after boot.
+    /// Acts on the VM. This is allowed only after boot.
     Update(Update),
 }
 
-/// What can be read at any time.
+/// A request that reads something, and is allowed at any time.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[allow(missing_docs, reason = "each is named for its route")]
 pub enum Query {
@@ -33,7 +33,7 @@ pub enum Query {
     Version,
 }
 
-/// What needs a machine that has booted.
+/// A request that is allowed only after the VM has booted.
 #[derive(Clone, Debug, PartialEq)]
 #[allow(missing_docs, reason = "each is named for its route or action")]
 pub enum Update {
@@ -54,8 +54,8 @@ impl Call {
     pub fn parse(request: &Request) -> Result<Self, Fault> {
         let (method, body) = (request.method, &*request.body);
         let steps = Vec::from_iter(request.steps());
-        if let Some(lack) = lacking(&steps) {
-            return Err(lack.into());
+        if let Some(unsupported) = unsupported_feature(&steps) {
+            return Err(unsupported.into());
         }
         if matches!(method, Get | Delete) && !body.is_empty() {
             return Err(Fault::new(format_args!("a {method} request has no body")));
@@ -124,7 +124,9 @@ impl Call {
                 State::Resumed => Update::Resume,
             }),
 
-            (Delete, ["drives" | "network-interfaces", _]) => return Err(Lack::Hotplug.into()),
+            (Delete, ["drives" | "network-interfaces", _]) => {
+                return Err(Unsupported::Hotplug.into());
+            }
             _ => {
                 let path = &request.path;
                 return Err(Fault::new(format_args!(
@@ -135,13 +137,13 @@ impl Call {
     }
 }
 
-fn lacking(steps: &[&str]) -> Option<Lack> {
+fn unsupported_feature(steps: &[&str]) -> Option<Unsupported> {
     Some(match steps {
-        ["balloon", "hinting", ..] => Lack::FreePageHinting,
-        ["cpu-config", ..] => Lack::CpuTemplates,
-        ["hotplug", "memory", ..] => Lack::MemoryHotplug,
-        ["mmds", ..] => Lack::Mmds,
-        ["pmem", ..] => Lack::Pmem,
+        ["balloon", "hinting", ..] => Unsupported::FreePageHinting,
+        ["cpu-config", ..] => Unsupported::CpuTemplates,
+        ["hotplug", "memory", ..] => Unsupported::MemoryHotplug,
+        ["mmds", ..] => Unsupported::Mmds,
+        ["pmem", ..] => Unsupported::Pmem,
         _ => return None,
     })
 }

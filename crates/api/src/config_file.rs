@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use crate::model::*;
-use crate::{Fault, Lack, Setting, Settings, json};
+use crate::{Fault, Setting, Settings, Unsupported, json};
 
 const MAX_SIZE: u64 = 1 << 20;
 
@@ -42,7 +42,7 @@ struct Keys {
 }
 
 impl ConfigFile {
-    /// Reads the file, which may be a pipe, but never more of it than the limit.
+    /// Reads and parses the file, which may be a pipe. It stops reading at a fixed size limit.
     pub fn read(path: &Path) -> Result<Self, Fault> {
         let mut bytes = Vec::new();
         File::open(path)?
@@ -64,18 +64,22 @@ impl ConfigFile {
             settings: Vec::new(),
         };
         let has_pmem = keys.pmem.is_some_and(|devices| !devices.is_empty());
-        for (is_there, key, lack) in [
-            (keys.cpu_config.is_some(), "cpu-config", Lack::CpuTemplates),
+        for (is_there, key, unsupported) in [
+            (
+                keys.cpu_config.is_some(),
+                "cpu-config",
+                Unsupported::CpuTemplates,
+            ),
             (
                 keys.memory_hotplug.is_some(),
                 "memory-hotplug",
-                Lack::MemoryHotplug,
+                Unsupported::MemoryHotplug,
             ),
-            (keys.mmds_config.is_some(), "mmds-config", Lack::Mmds),
-            (has_pmem, "pmem", Lack::Pmem),
+            (keys.mmds_config.is_some(), "mmds-config", Unsupported::Mmds),
+            (has_pmem, "pmem", Unsupported::Pmem),
         ] {
             if is_there {
-                return Err(file.locate(Fault::from(lack).at(key)));
+                return Err(file.locate(Fault::from(unsupported).at(key)));
             }
         }
         file.add("logger", keys.logger, Setting::Logger);
@@ -102,13 +106,14 @@ impl ConfigFile {
         }
     }
 
-    /// Adds the line of the fault's key.
+    /// Adds to `fault` the number of the line on which its key's value starts.
     pub fn locate(&self, mut fault: Fault) -> Fault {
         fault.line = json::locate(&self.text, &fault.key);
         fault
     }
 
-    /// What has no effect, as with Firecracker, and is probably a mistake.
+    /// Returns a warning for each part of the file that has no effect. Firecracker ignores those
+    /// parts too, but they are probably mistakes.
     pub fn warnings(&self) -> Vec<String> {
         let (keys, ids) = (self.unknown_keys(), self.repeated_ids());
         let warnings = [

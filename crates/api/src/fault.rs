@@ -2,17 +2,18 @@
 
 use std::fmt::{self, Display};
 
-/// A refusal. It is shown as `key (line N): message`, with those parts that are known.
+/// Why a request or a config file was rejected. The API returns it as `fault_message`. It is
+/// displayed as `key (line N): message`, without the key or the line if they are unknown.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Fault {
-    /// The way to the value at fault, such as `drives[1].path_on_host`, or nothing.
+    /// The path to the invalid value, such as `drives[1].path_on_host`. It may be empty.
     pub(crate) key: String,
     pub(crate) line: Option<usize>,
     message: String,
 }
 
 impl Fault {
-    /// A fault of no key in particular.
+    /// Makes a fault that names no key.
     pub fn new(message: impl Display) -> Self {
         Self {
             key: String::new(),
@@ -21,7 +22,8 @@ impl Fault {
         }
     }
 
-    /// Says that the value at fault is that of `key`, or lies within it.
+    /// Puts `key` in front of the path to the invalid value. Call it from the innermost key
+    /// outwards.
     pub fn at(mut self, key: &str) -> Self {
         self.key = match &*self.key {
             inner if inner.is_empty() || key.is_empty() => format!("{key}{inner}"),
@@ -49,17 +51,22 @@ impl Display for Fault {
 }
 
 impl<E: std::error::Error> From<E> for Fault {
+    /// Takes the error's message, and each of its causes that the message does not already quote.
     fn from(error: E) -> Self {
-        match error.source() {
-            Some(source) => Self::new(format_args!("{error}: {}", Self::from(source))),
-            None => Self::new(error),
+        let mut message = error.to_string();
+        for cause in std::iter::successors(error.source(), |cause| cause.source()) {
+            let cause = cause.to_string();
+            if !message.contains(&cause) {
+                message = format!("{message}: {cause}");
+            }
         }
+        Self::new(message)
     }
 }
 
 /// [`Fault::at`] for results.
 pub trait At<T> {
-    /// Blames a failure on `key`.
+    /// Converts an error to a [`Fault`] in the value of `key`.
     fn at(self, key: &str) -> Result<T, Fault>;
 }
 
@@ -69,10 +76,10 @@ impl<T, E: Into<Fault>> At<T> for Result<T, E> {
     }
 }
 
-/// What Firecracker has and tallyvm does not.
+/// A feature of Firecracker that tallyvm does not support. Its [`Fault`] suggests an alternative.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs, reason = "the messages explain them")]
-pub enum Lack {
+pub enum Unsupported {
     CpuTemplates,
     FreePageHinting,
     Hotplug,
@@ -87,33 +94,37 @@ pub enum Lack {
     VhostUser,
 }
 
-impl From<Lack> for Fault {
-    fn from(lack: Lack) -> Self {
-        let (feature, remedy) = match lack {
-            Lack::CpuTemplates => ("CPU templates", "the guest gets the host's CPU features"),
-            Lack::FreePageHinting => ("free page hinting", "use free_page_reporting"),
-            Lack::Hotplug => (
+impl From<Unsupported> for Fault {
+    fn from(unsupported: Unsupported) -> Self {
+        let (feature, remedy) = match unsupported {
+            Unsupported::CpuTemplates => {
+                ("CPU templates", "the guest gets the host's CPU features")
+            }
+            Unsupported::FreePageHinting => ("free page hinting", "use free_page_reporting"),
+            Unsupported::Hotplug => (
                 "device hotplug, which needs PCI",
                 "configure devices before InstanceStart",
             ),
-            Lack::Hugetlbfs => ("huge pages from hugetlbfs", "give \"Transparent\""),
-            Lack::MemoryHotplug => ("memory hotplug", "boot with more memory and use a balloon"),
-            Lack::Mmds => ("MMDS", "give the guest its metadata by vsock or on a drive"),
-            Lack::Pci => ("PCI", "leave it out to get the same devices over MMIO"),
-            Lack::Pmem => ("pmem", "use a drive"),
-            Lack::SeccompFilter => (
+            Unsupported::Hugetlbfs => ("huge pages from hugetlbfs", "give \"Transparent\""),
+            Unsupported::MemoryHotplug => {
+                ("memory hotplug", "boot with more memory and use a balloon")
+            }
+            Unsupported::Mmds => ("MMDS", "give the guest its metadata by vsock or on a drive"),
+            Unsupported::Pci => ("PCI", "leave it out to get the same devices over MMIO"),
+            Unsupported::Pmem => ("pmem", "use a drive"),
+            Unsupported::SeccompFilter => (
                 "custom seccomp filters",
                 "use the built-in ones, or --no-seccomp",
             ),
-            Lack::SerialRateLimit => (
+            Unsupported::SerialRateLimit => (
                 "a rate limit on the serial port",
                 "send its output to a FIFO, and read that at your own pace",
             ),
-            Lack::Uffd => (
+            Unsupported::Uffd => (
                 "userfaultfd",
                 "give \"File\", which is also loaded on demand",
             ),
-            Lack::VhostUser => ("vhost-user drives", "give path_on_host instead"),
+            Unsupported::VhostUser => ("vhost-user drives", "give path_on_host instead"),
         };
         Self::new(format_args!("tallyvm does not support {feature}; {remedy}"))
     }

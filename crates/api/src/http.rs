@@ -57,14 +57,15 @@ impl Request {
     }
 }
 
-/// The method and the path. The body may hold secrets.
+/// Shows only the method and the path, because the body may hold secrets.
 impl Display for Request {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{} {}", self.method, self.path)
     }
 }
 
-/// What a request is answered with: 200 and a value, 204 without one, or 400 and a fault.
+/// The reply to a request: `Ok(Some(_))` is sent as status 200, `Ok(None)` as 204, and `Err` as
+/// 400.
 pub type Reply = Result<Option<Value>, Fault>;
 
 pub fn encode(reply: Reply, is_last: bool) -> Vec<u8> {
@@ -85,7 +86,7 @@ pub fn encode(reply: Reply, is_last: bool) -> Vec<u8> {
     format!("HTTP/1.1 {status}\r\nServer: tallyvm\r\nConnection: {connection}\r\n{content}").into()
 }
 
-/// What a client's bytes have come to.
+/// What the decoder found in a client's input.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Event {
     /// The client waits for [`CONTINUE`] before it sends its body.
@@ -115,7 +116,7 @@ impl Decoder {
         self.input.extend(bytes);
     }
 
-    /// After a fault, nobody can tell where the next request starts.
+    /// A fault ends the connection, because the start of the next request is then unknown.
     pub fn next(&mut self) -> Result<Option<Event>, Fault> {
         if self.pending.is_none() && self.take_head()? {
             return Ok(Some(Event::Expectation));
@@ -127,7 +128,7 @@ impl Decoder {
         }))
     }
 
-    /// Returns whether it took a head that expects to be told to continue.
+    /// Returns whether it parsed a request head with `Expect: 100-continue`.
     fn take_head(&mut self) -> Result<bool, Fault> {
         let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
         let mut head = httparse::Request::new(&mut headers);

@@ -13,7 +13,8 @@ pub const MAX_DEPTH: usize = 32;
 
 pub type Members<'a> = BTreeMap<String, &'a RawValue>;
 
-/// Takes UTF-8, and UTF-16 that starts with a byte-order mark, as Windows saves it.
+/// Decodes a file as text. It accepts UTF-8, and UTF-16 with a byte-order mark, which some Windows
+/// programs write.
 pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, Fault> {
     let refusal = || Fault::new("not text in a known encoding; save it as UTF-8");
     for unit in [u16::from_le_bytes, u16::from_be_bytes] {

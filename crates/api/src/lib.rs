@@ -1,5 +1,5 @@
-//! Firecracker's interface, without a machine behind it: the HTTP server, the requests and the
-//! config file that it parses, and the log and metrics that it writes.
+//! Firecracker's wire formats: an HTTP server, parsers for its requests and its config file, and
+//! writers for its log and metrics. Nothing here runs a VM.
 //!
 //! This crate exists for the `tallyvm` command, and changes with it.
 
@@ -13,6 +13,7 @@ mod fault;
 pub mod fuzzing;
 mod http;
 mod json;
+mod level;
 pub mod log;
 mod metrics;
 pub mod model;
@@ -24,7 +25,9 @@ mod sink;
 
 pub use call::{Call, Query, Update};
 pub use config_file::ConfigFile;
-pub use fault::{At, Fault, Lack};
+/// The earlier name of [`Unsupported`].
+pub use fault::Unsupported as Lack;
+pub use fault::{At, Fault, Unsupported};
 pub use http::{Method, Reply, Request};
 pub use json::decode;
 pub use metrics::{Metrics, Totals};

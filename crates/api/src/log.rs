@@ -3,13 +3,11 @@
 use std::fmt::{Display, Write};
 use std::io;
 use std::panic::Location;
-use std::str::FromStr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::SystemTime;
 
-use serde::Deserialize;
-
+pub use crate::level::Level;
 use crate::model::Logger;
 use crate::sink::{Sink, open_output};
 use crate::{At, Fault};
@@ -25,44 +23,6 @@ pub const BOOT_TIMER: &str = "vmm::devices::pseudo::boot_timer";
 
 /// A message, which may quote a client, is cut off after about so many bytes.
 const MAX_LINE: usize = 2048;
-
-/// How much is logged.
-#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd, Deserialize)]
-#[serde(try_from = "String")]
-#[allow(missing_docs, reason = "they are the usual levels")]
-pub enum Level {
-    Off,
-    Error,
-    Warn,
-    #[default]
-    Info,
-    Debug,
-    Trace,
-}
-
-impl FromStr for Level {
-    type Err = &'static str;
-
-    fn from_str(name: &str) -> Result<Self, Self::Err> {
-        Ok(match &*name.to_ascii_lowercase() {
-            "off" => Self::Off,
-            "error" => Self::Error,
-            "warn" | "warning" => Self::Warn,
-            "info" => Self::Info,
-            "debug" => Self::Debug,
-            "trace" => Self::Trace,
-            _ => return Err("expected Off, Error, Warning, Info, Debug or Trace"),
-        })
-    }
-}
-
-impl TryFrom<String> for Level {
-    type Error = &'static str;
-
-    fn try_from(name: String) -> Result<Self, &'static str> {
-        name.parse()
-    }
-}
 
 /// A log that any thread can write to.
 pub struct Log {
@@ -95,7 +55,8 @@ impl Log {
         }
     }
 
-    /// What is left out stays as it is but for the level, which Firecracker too resets.
+    /// Applies the settings in `logger`. Omitted settings keep their values, except for the level,
+    /// which returns to its default as in Firecracker.
     pub fn configure(&self, logger: &Logger) -> Result<(), Fault> {
         let mut state = self.state();
         if let Some(path) = &logger.log_path {
@@ -135,7 +96,7 @@ impl Log {
         state.missed += u64::from(!state.sink.write_line(line));
     }
 
-    /// How many lines have been dropped for want of room.
+    /// Returns how many lines were dropped because the output was full.
     pub fn missed(&self) -> u64 {
         self.state().missed
     }

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 pub use snapshot::*;
 
-use crate::log::Level;
+use crate::level::Level;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(deny_unknown_fields, expecting = "an object")]
@@ -135,7 +135,8 @@ pub struct RateLimiter {
 }
 
 impl RateLimiter {
-    /// What `limiter` is after a PATCH: a bucket that is left out stays, and an empty one goes.
+    /// Applies a PATCH to `limiter`. A bucket that `change` omits is kept, and an empty one is
+    /// removed.
     pub fn patch(limiter: &mut Option<Self>, change: Option<Self>) {
         let (old, change) = (limiter.unwrap_or_default(), change.unwrap_or_default());
         let limits = |bucket: &TokenBucket| bucket.size > 0 && bucket.refill_time > 0;
@@ -250,7 +251,7 @@ pub(crate) enum State {
     Resumed,
 }
 
-/// The PMU flags of `tallyvm run`.
+/// The `pmu` object, which is tallyvm's own. Its keys match the PMU flags of `tallyvm run`.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(deny_unknown_fields, expecting = "an object")]
 pub struct Pmu {

@@ -32,8 +32,8 @@ fn sample_requests() -> Vec<Request> {
     requests
 }
 
-/// The request as some client might spell it.
-fn spell(request: &Request, rng: &mut Rng) -> Vec<u8> {
+/// The request as some client might serialize it.
+fn serialize(request: &Request, rng: &mut Rng) -> Vec<u8> {
     let name = rng.choice(["Content-Length: ", "content-length:", "CONTENT-LENGTH:\t"]);
     let mut headers = vec![format!("{}{}", name.unwrap(), request.body.len())];
     let others = ["Host: localhost", "Accept: */*", "Connection: keep-alive"];
@@ -68,7 +68,11 @@ fn requests_in_any_order_spelling_and_pieces_say_what_the_file_does() {
     for mut rng in seeds(200) {
         let mut requests = sample_requests();
         rng.shuffle(&mut requests);
-        let stream = Vec::from_iter(requests.iter().flat_map(|request| spell(request, &mut rng)));
+        let stream = Vec::from_iter(
+            requests
+                .iter()
+                .flat_map(|request| serialize(request, &mut rng)),
+        );
         let (events, fault) = decode(&stream, rng.usize(1..300));
         let expected = Vec::from_iter(requests.iter().cloned().map(Event::Request));
         assert_eq!((events, fault), (expected, None));
@@ -89,9 +93,9 @@ fn damaged_requests_and_files_are_parsed_or_refused() {
     let requests = sample_requests();
     for mut rng in seeds(3000) {
         let mut request = rng.choice(&requests).unwrap().clone();
-        let whole = spell(&request, &mut rng);
+        let whole = serialize(&request, &mut rng);
         request.body = damage(request.body, &mut rng);
-        let stream = [spell(&request, &mut rng), damage(whole, &mut rng)];
+        let stream = [serialize(&request, &mut rng), damage(whole, &mut rng)];
         fuzzing::connection(&stream.concat());
         fuzzing::config_file(&damage(SAMPLE.into(), &mut rng));
     }

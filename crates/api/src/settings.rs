@@ -45,7 +45,7 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// Records `setting`, unchecked. A device replaces the one with its ID.
+    /// Stores `setting` without validating it. A device replaces any earlier one with the same ID.
     pub fn record(&mut self, setting: Setting) {
         match setting {
             Setting::Balloon(balloon) => self.balloon = Some(balloon),

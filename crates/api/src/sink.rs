@@ -9,7 +9,8 @@ use rustix::fs::OFlags;
 
 use crate::Fault;
 
-/// Opens or creates `path` for appending. Neither that nor a write waits for a FIFO's reader.
+/// Opens or creates `path` for appending. If it is a FIFO, neither opening it nor writing to it
+/// blocks.
 pub fn open_output(path: &Path) -> Result<File, Fault> {
     // With a reader of our own, a FIFO opens at once and outlives its other readers.
     (File::options().read(true).append(true).create(true))

@@ -6,9 +6,11 @@ use std::process::Command;
 
 use anyhow::Result;
 
+use crate::checkout::checkout;
+use crate::progress::step;
 use crate::series::Series;
-use crate::tool::{self, Tool, step};
-use crate::{Lab, checkout, packages};
+use crate::tool::{self, Tool};
+use crate::{Lab, packages};
 
 const SERIES: [&str; 2] = ["crates/lab/bochs-io-patches", "crates/lab/bochs-patches"];
 
@@ -34,7 +36,7 @@ const CONFIGURE: &[&str] = &[
 ];
 
 /// Debian strips the compiled BIOS from the source archive, and packages it apart.
-const DEBIAN_BIOS: packages::Need = ("/usr/share/bochs/BIOS-bochs-latest", "bochsbios");
+const DEBIAN_BIOS: packages::Requirement = ("/usr/share/bochs/BIOS-bochs-latest", "bochsbios");
 
 /// A built Bochs.
 pub struct Bochs {

@@ -12,7 +12,7 @@ use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
-use crate::tool::progress;
+use crate::progress::progress;
 
 /// Nothing used this recently is removed, for someone may still be using it.
 const GRACE: Duration = Duration::from_secs(24 * 60 * 60);

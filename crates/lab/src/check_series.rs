@@ -7,8 +7,9 @@ use std::process::Command;
 use anyhow::Result;
 use tempfile::NamedTempFile;
 
+use crate::progress::{progress, step};
 use crate::series::Patch;
-use crate::tool::{Tool, progress, step};
+use crate::tool::Tool;
 use crate::{Lab, Variant};
 
 /// Signing off is for whoever submits the series, and so is the say in MAINTAINERS.

@@ -15,7 +15,7 @@ const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 /// The suite that has Linux 7.3.
 pub const BACKPORTS: &str = "trixie-backports";
 const SOURCE_SUITE: &str = "trixie";
-const DEPMOD: packages::Need = ("/sbin/depmod", "kmod");
+const DEPMOD: packages::Requirement = ("/sbin/depmod", "kmod");
 
 /// The index of one suite.
 struct Apt {

@@ -5,9 +5,12 @@ use std::fs;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use rustix::process::Signal;
 
-use crate::tool::{Tool, progress};
-use crate::{Lab, Variant, checkout};
+use crate::checkout::checkout;
+use crate::progress::progress;
+use crate::tool::Tool;
+use crate::{Lab, Variant};
 
 /// The test programs that mean nothing on the debug host, and why.
 const LEFT_OUT: [(&str, &str); 1] = [("cost", "the checks add instructions")];
@@ -46,7 +49,7 @@ impl Lab {
             .current_dir(checkout())
             .envs(self.settings.environment()?)
             .env("TALLYVM_LAB_DEBUG", "true")
-            .signal_when_orphaned(libc::SIGTERM)
+            .signal_when_orphaned(Signal::TERM)
             .status()
             .context("cannot run cargo")?;
         ensure!(status.success(), "tests failed with the debug host");

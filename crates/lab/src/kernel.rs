@@ -9,10 +9,11 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
+use crate::progress::step;
 use crate::series::Series;
 use crate::sources::link_tree;
-use crate::tool::{self, Tool, step};
-use crate::{Lab, checkout, packages};
+use crate::tool::{self, Tool};
+use crate::{Lab, Variant, packages};
 
 /// The modules of [`Variant::Modules`] in the order in which they load: name, and path in the build.
 const MODULES: [(&str, &str); 3] = [
@@ -20,55 +21,6 @@ const MODULES: [(&str, &str); 3] = [
     ("kvm", "arch/x86/kvm/kvm.ko"),
     ("kvm_intel", "arch/x86/kvm/kvm-intel.ko"),
 ];
-
-/// Which patches a kernel has, and how KVM is linked.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Variant {
-    /// No patches. This is also the guests' kernel.
-    Stock,
-    /// With `kernel-patches/`.
-    Patched,
-    /// With `kernel-patches/` and the lab's test switches.
-    Switchable,
-    /// With `kernel-patches/`, and KVM as modules.
-    Modules,
-    /// As [`Self::Switchable`], with lockdep and other debug checks.
-    Debug,
-}
-
-impl Variant {
-    pub(crate) fn series(self) -> Result<Series> {
-        let directories: &[&str] = match self {
-            Self::Stock => &[],
-            Self::Patched | Self::Modules => &["kernel-patches"],
-            Self::Switchable | Self::Debug => &["kernel-patches", "crates/lab/kernel-test-patches"],
-        };
-        Series::read(
-            directories
-                .iter()
-                .map(|directory| checkout().join(directory)),
-        )
-    }
-
-    pub(crate) fn config(self) -> Result<String> {
-        let read =
-            |name| fs::read_to_string(checkout().join("crates/lab/kernel-config").join(name));
-        Ok(match self {
-            Self::Modules => read("lab.config")? + "\n" + &read("modules.config")?,
-            Self::Debug => read("lab.config")? + "\n" + &read("debug.config")?,
-            _ => read("lab.config")?,
-        })
-    }
-
-    fn targets(self) -> &'static [&'static str] {
-        match self {
-            Self::Stock => &["bzImage"],
-            Self::Patched | Self::Switchable | Self::Debug => &["vmlinux"],
-            Self::Modules => &["vmlinux", "modules"],
-        }
-    }
-}
 
 /// A built kernel.
 #[derive(Debug)]

@@ -5,14 +5,15 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::tool::{Tool, step};
+use crate::progress::step;
+use crate::tool::Tool;
 use crate::{Cache, Key};
 
 /// A program on `PATH` or an absolute path, and the Debian package that has it.
-pub type Need = (&'static str, &'static str);
+pub type Requirement = (&'static str, &'static str);
 
 /// For unpacking, patching and building Linux, perf and Bochs.
-pub const BUILD: &[Need] = &[
+pub const BUILD: &[Requirement] = &[
     ("bc", "bc"),
     ("bison", "bison"),
     ("ccache", "ccache"),
@@ -27,12 +28,12 @@ pub const BUILD: &[Need] = &[
     ("/usr/include/gelf.h", "libelf-dev"),
 ];
 /// For the simulated host's root file system, and its guests' disks.
-pub const RUN: &[Need] = &[("busybox", "busybox-static"), ("/sbin/mke2fs", "e2fsprogs")];
+pub const RUN: &[Requirement] = &[("busybox", "busybox-static"), ("/sbin/mke2fs", "e2fsprogs")];
 /// For the AMD host.
-pub const QEMU: &[Need] = &[("qemu-system-x86_64", "qemu-system-x86")];
+pub const QEMU: &[Requirement] = &[("qemu-system-x86_64", "qemu-system-x86")];
 
 /// Installs those of `needs` that are missing.
-pub fn require(cache: &Cache, needs: &[Need]) -> Result<()> {
+pub fn require(cache: &Cache, needs: &[Requirement]) -> Result<()> {
     if missing(needs).is_empty() {
         return Ok(());
     }
@@ -57,7 +58,7 @@ pub fn require(cache: &Cache, needs: &[Need]) -> Result<()> {
     Ok(())
 }
 
-fn missing(needs: &[Need]) -> Vec<Need> {
+fn missing(needs: &[Requirement]) -> Vec<Requirement> {
     let is_present = |file: &str| {
         (file.starts_with('/') && Path::new(file).exists()) || which::which(file).is_ok()
     };
@@ -69,8 +70,7 @@ fn missing(needs: &[Need]) -> Vec<Need> {
 }
 
 fn apt_get_as_root() -> Command {
-    // SAFETY: The call has no preconditions.
-    let is_root = unsafe { libc::geteuid() } == 0;
+    let is_root = rustix::process::geteuid().is_root();
     let mut command = Command::new(if is_root { "env" } else { "sudo" });
     command.args([
         "DEBIAN_FRONTEND=noninteractive",

@@ -8,8 +8,10 @@ use std::sync::OnceLock;
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use crate::tool::{self, Tool, step};
-use crate::{Lab, Variant, checkout, packages};
+use crate::checkout::checkout;
+use crate::progress::step;
+use crate::tool::{self, Tool};
+use crate::{Lab, Variant, packages};
 
 const INIT: &str = "tallyvm-lab-init";
 

@@ -7,7 +7,8 @@ use std::process::Command;
 
 use anyhow::{Result, bail};
 
-use crate::tool::{self, Tool, step};
+use crate::progress::step;
+use crate::tool::{self, Tool};
 use crate::{Cpu, HostKind, Lab, Run, Variant, packages};
 
 const SELFTESTS: [&str; 3] = [

@@ -9,6 +9,7 @@ use std::path::Path;
 use std::process::{self, Child, Command, Stdio};
 
 use anyhow::{Context, Result};
+use rustix::process::Signal;
 
 use crate::bochs::Bochs;
 use crate::tool::Tool;
@@ -143,7 +144,7 @@ impl Simulator {
             .stdin(Stdio::null())
             .stdout(File::create(directory.join(CONSOLE))?)
             .stderr(File::create(directory.join(LOG))?)
-            .signal_when_orphaned(libc::SIGKILL)
+            .signal_when_orphaned(Signal::KILL)
             .spawn()
             .with_context(|| format!("cannot start {}", command.get_program().display()))?;
         Ok(Self {

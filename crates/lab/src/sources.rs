@@ -10,7 +10,8 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use sha2::{Digest, Sha256};
 
-use crate::tool::{Tool, step};
+use crate::progress::step;
+use crate::tool::Tool;
 use crate::{Key, Lab, Variant, debian, packages};
 
 /// The names of Debian's packages, as regular expressions.

@@ -1,52 +1,18 @@
-//! Running other programs, and telling the user what takes so long.
+//! Runs other programs.
 
-use std::fmt::Display;
-use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Output};
-use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use rustix::process::{Signal, set_parent_process_death_signal};
 
 use crate::Cache;
-
-const MOMENT: Duration = Duration::from_secs(3);
-const HEARTBEAT: Duration = Duration::from_secs(30);
-
-/// Writes to the real standard error, which unlike `eprintln!` the test runner does not capture.
-pub fn progress(message: impl Display) {
-    let _ = io::stderr().write_all(format!("lab: {message}\n").as_bytes());
-}
-
-/// Does `work`, and unless it is over in a moment, says so at its start, now and then, and at its end.
-pub fn step<T>(what: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
-    let start = Instant::now();
-    let elapsed =
-        move || humantime::format_duration(Duration::from_secs(start.elapsed().as_secs()));
-    let (working, done) = mpsc::channel::<()>();
-    let result = thread::scope(|scope| {
-        scope.spawn(move || {
-            let goes_on_for = |time| done.recv_timeout(time) == Err(RecvTimeoutError::Timeout);
-            if goes_on_for(MOMENT) {
-                progress(what);
-                while goes_on_for(HEARTBEAT) {
-                    progress(format_args!("  still {what} ({})", elapsed()));
-                }
-                progress(format_args!("  {what} took {}", elapsed()));
-            }
-        });
-        let _working = working;
-        work()
-    });
-    result.with_context(|| format!("failed {what}"))
-}
 
 /// Additions to [`Command`].
 pub trait Tool {
     /// Has the kernel send `signal` to the program when the thread that started it ends.
-    fn signal_when_orphaned(&mut self, signal: libc::c_int) -> &mut Self;
+    fn signal_when_orphaned(&mut self, signal: Signal) -> &mut Self;
 
     /// Runs the program to its end, or ours.
     fn finish(&mut self) -> Result<Output>;
@@ -62,18 +28,13 @@ pub trait Tool {
 }
 
 impl Tool for Command {
-    fn signal_when_orphaned(&mut self, signal: libc::c_int) -> &mut Self {
+    fn signal_when_orphaned(&mut self, signal: Signal) -> &mut Self {
         // SAFETY: The closure makes one system call, which touches no memory.
-        unsafe {
-            self.pre_exec(move || match libc::prctl(libc::PR_SET_PDEATHSIG, signal) {
-                0 => Ok(()),
-                _ => Err(io::Error::last_os_error()),
-            })
-        }
+        unsafe { self.pre_exec(move || Ok(set_parent_process_death_signal(Some(signal))?)) }
     }
 
     fn finish(&mut self) -> Result<Output> {
-        let output = self.signal_when_orphaned(libc::SIGTERM).output();
+        let output = self.signal_when_orphaned(Signal::TERM).output();
         output.with_context(|| format!("cannot run {}", self.get_program().display()))
     }
 

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 
 use crate::{Lab, debian, packages};
 
-const WRK: packages::Need = ("wrk", "wrk");
+const WRK: packages::Requirement = ("wrk", "wrk");
 
 impl Lab {
     /// This machine's nginx, or else Debian's. That is only unpacked, since installing it would

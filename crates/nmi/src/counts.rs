@@ -1,21 +1,24 @@
 //! What KVM counts about NMI passthrough.
 
-/// One vCPU's totals since it was created. All stay 0 in a VM without NMI passthrough.
+/// One vCPU's NMI statistics since it was created. They stay 0 without NMI passthrough.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Counts {
-    /// PMIs that reached the guest without an exit.
+    /// The number of PMIs that reached the guest without a VM exit.
     pub direct_pmis: u64,
-    /// The guest's PMIs that landed in the host after an exit, and were given back.
+    /// The number of the guest's PMIs that arrived just after a VM exit, so that the host received
+    /// them and KVM passed them on to the guest.
     pub skids: u64,
-    /// The host's NMIs that KVM replayed, because the guest took them or would have.
+    /// The number of NMIs meant for the host that KVM delivered to it again, because the guest
+    /// received them or would have.
     pub replays: u64,
-    /// Times that the guest kept NMIs blocked for so long that KVM made them exit again.
+    /// How often the guest blocked NMIs for so long that KVM suspended passthrough. NMIs then cause
+    /// VM exits until the guest unblocks them.
     pub demotions: u64,
 }
 
 impl Counts {
-    /// Each total, under the name that it has among the vCPU's binary statistics.
+    /// Returns each count with its name in KVM's binary statistics (`KVM_GET_STATS_FD`).
     pub fn named_mut(&mut self) -> impl Iterator<Item = (&'static str, &mut u64)> {
         [
             ("nmi_direct_pmis", &mut self.direct_pmis),

@@ -1,4 +1,4 @@
-//! What this code runs on, by CPUID's signatures.
+//! Identifies the processor and the hypervisor from CPUID.
 
 use core::arch::x86_64::{__cpuid, __cpuid_count};
 
@@ -10,22 +10,22 @@ const HYPERVISOR: u32 = 0x4000_0000;
 
 pub fn is_intel() -> bool {
     let leaf = __cpuid(VENDOR);
-    spells([leaf.ebx, leaf.edx, leaf.ecx], b"GenuineIntel")
+    has_signature([leaf.ebx, leaf.edx, leaf.ecx], b"GenuineIntel")
 }
 
-/// A KVM that poses as Hyper-V or Xen has its signature at a later leaf, and does not count: it
-/// follows their rules for hypercalls, by which one from user mode may fault.
+/// A KVM that emulates Hyper-V or Xen has its signature at a later leaf, and does not count. It
+/// follows their rules, under which a hypercall from user mode may fault.
 pub fn is_kvm_guest() -> bool {
     let leaf = __cpuid(HYPERVISOR);
     __cpuid(FEATURES).ecx & FEATURES_ECX_HYPERVISOR != 0
-        && spells([leaf.ebx, leaf.ecx, leaf.edx], b"KVMKVMKVM\0\0\0")
+        && has_signature([leaf.ebx, leaf.ecx, leaf.edx], b"KVMKVMKVM\0\0\0")
 }
 
 pub fn is_tdx_guest() -> bool {
     let leaf = __cpuid_count(TDX, 0);
-    spells([leaf.ebx, leaf.edx, leaf.ecx], b"IntelTDX    ")
+    has_signature([leaf.ebx, leaf.edx, leaf.ecx], b"IntelTDX    ")
 }
 
-fn spells(registers: [u32; 3], signature: &[u8; 12]) -> bool {
+fn has_signature(registers: [u32; 3], signature: &[u8; 12]) -> bool {
     registers.map(u32::to_le_bytes).as_flattened() == signature
 }

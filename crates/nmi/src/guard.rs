@@ -12,16 +12,19 @@ static GUARDS: Holders = Holders(AtomicUsize::new(0));
 
 /// Keeps on-demand NMI passthrough on, for every vCPU, until it is dropped.
 ///
-/// A program's guards may nest and overlap, on any threads: the last to be dropped switches off.
-/// The VM has only one switch, though, so another program (or a forked child) can switch it off
-/// early, and a program that dies with a guard leaves it on. No PMI is lost either way.
+/// A program's guards may nest and overlap, on any threads. Passthrough ends when the last one is
+/// dropped.
 ///
-/// With [`Policy::Always`](crate::Policy::Always) a guard can be had, and changes nothing.
+/// The whole VM has only one switch. Another program, or a forked child, can therefore turn
+/// passthrough off early, and a program that dies while it holds a guard leaves it on. No PMI is
+/// lost in either case.
+///
+/// With [`Policy::Always`](crate::Policy::Always), starting a guard succeeds and has no effect.
 #[derive(Debug)]
 #[must_use = "passthrough ends when the guard is dropped"]
 pub struct Guard(());
 
-/// Why there is no [`Guard`]. Sampling works regardless, at its usual cost.
+/// Why [`Guard::start`] failed. Sampling still works, but each PMI costs a VM exit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Unavailable {
@@ -32,7 +35,8 @@ pub enum Unavailable {
 }
 
 impl Guard {
-    /// Switches passthrough on. This works in any ring, takes no lock, and costs a few VM exits.
+    /// Turns passthrough on. This works in user and kernel mode, takes no lock, and costs a few VM
+    /// exits.
     pub fn start() -> Result<Self, Unavailable> {
         if !cpuid::is_kvm_guest() {
             return Err(Unavailable::NoKvm);
@@ -68,12 +72,13 @@ impl Drop for Guard {
     }
 }
 
-/// How many want the switch on. Each counts itself in, and then switches on.
+/// The number of live guards. Each adds itself to the count before it turns passthrough on.
 struct Holders(AtomicUsize);
 
 impl Holders {
-    /// The last to leave switches off, which can undo the work of one that has just come. A lock
-    /// would prevent that, but deadlock in a signal handler; so look again, and put it right.
+    /// The last guard to be dropped turns passthrough off, and can race with a new guard that has
+    /// just turned it on. A lock could deadlock in a signal handler, so this checks the count again
+    /// afterwards and corrects the switch.
     fn leave(&self, mut switch: impl FnMut(bool)) {
         self.0.fetch_sub(1, SeqCst);
         let mut is_on = true;

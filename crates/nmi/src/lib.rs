@@ -1,6 +1,9 @@
-//! NMI passthrough: a guest's performance-monitoring interrupts (PMIs) reach it without a VM exit.
+//! NMI passthrough lets a KVM guest take its performance-monitoring interrupts (PMIs) without a VM
+//! exit, which makes sampling cheaper. x86 Linux delivers PMIs as non-maskable interrupts (NMIs),
+//! hence the name.
 //!
-//! In a guest with [`Policy::OnDemand`], a [`Guard`] marks the code whose PMIs skip the exit:
+//! If the VM was started with [`Policy::OnDemand`], a program in the guest holds a [`Guard`] around
+//! the code that it profiles:
 //!
 //! ```
 //! # fn profiled_work() {}
@@ -12,8 +15,8 @@
 //! drop(guard);
 //! ```
 //!
-//! The `host` module judges whether a host is fit for NMI passthrough. It is behind the default
-//! feature of that name, without which this crate is `no_std`.
+//! The `host` module checks whether a host can offer NMI passthrough. It needs the default feature
+//! `host`. Without that feature this crate is `no_std`.
 
 #![cfg_attr(not(any(feature = "host", test)), no_std)]
 #![warn(clippy::expect_used, clippy::panic, clippy::unwrap_used)]

@@ -5,8 +5,8 @@ use std::io;
 use crate::nmi::host::Verdict;
 use crate::{Counters, Event, Filter, NoLbr};
 
-/// A request that this host cannot meet. The message gives the cause and then, after a semicolon,
-/// the remedy. It names no flag or key of any program's.
+/// Why this host cannot meet a request. The message has the form `cause; remedy`. It names no
+/// command-line flag or configuration key, so that each program can add its own.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Refusal {
@@ -25,7 +25,7 @@ pub enum Refusal {
          firmware, use another host, or run without a PMU"
     )]
     HybridCpu,
-    /// The kernel has neither the patch series nor the mediated vPMU in force.
+    /// The kernel lacks the tallyvm patches' passthrough, and KVM's mediated vPMU is not enabled.
     #[error(
         "PMU passthrough is not available on this host kernel; install a kernel with the tallyvm \
          patches and boot it with {module}.enable_mediated_pmu=1, or use KVM's slower emulated \
@@ -35,8 +35,8 @@ pub enum Refusal {
         /// The KVM module for this host's CPU vendor.
         module: &'static str,
     },
-    /// The kernel offers no passthrough of the series', and this process, in a jail perhaps,
-    /// cannot see whether the mediated vPMU is in force.
+    /// The kernel lacks the tallyvm patches' passthrough. The mediated vPMU might replace it, but
+    /// this process cannot read `/sys` to find out, as happens in a jail.
     #[error(
         "this host kernel does not offer the tallyvm patches' PMU passthrough, and without /sys \
          nothing tells whether KVM's mediated vPMU can stand in; mount \
@@ -59,27 +59,27 @@ pub enum Refusal {
          kernel.nmi_watchdog is 0"
     )]
     HostEvents,
-    /// The host is not fit for NMI passthrough.
+    /// The host cannot offer NMI passthrough, for the reasons in the verdict.
     #[error("NMI passthrough is not available: {}", list_findings(.0))]
     UnfitForNmis(Verdict),
-    /// The kernel has an earlier series, without a flag that the request needs.
+    /// The kernel has an older version of the tallyvm patches, which lacks a requested feature.
     #[error(
         "this host kernel's tallyvm patches are too old for a counter subset or a choice of \
          MSRs; install the current ones"
     )]
     OldPatches,
-    /// The request has settings for a PMU, and [`Mode::Off`](crate::Mode::Off).
+    /// The request has PMU settings, but its mode is [`Mode::Off`](crate::Mode::Off).
     #[error(
         "a counter subset, an event filter and last branch records need a PMU; choose a mode \
          that has one"
     )]
     SettingsWithoutPmu,
-    /// The subset would leave a Linux guest without a PMU.
+    /// The request is for fewer than two general counters, and Linux may ignore such a PMU.
     #[error(
         "a guest needs two general counters, or Linux may ignore its PMU; ask for gp=2 or more"
     )]
     TooFewCounters,
-    /// The subset is larger than what KVM offers, which is this.
+    /// The request is for more counters than KVM offers. The value is what KVM does offer.
     #[error(
         "a guest on this host gets at most {general} general and {fixed} fixed counters; ask for \
          no more than gp={general},fixed={fixed}",
@@ -87,28 +87,30 @@ pub enum Refusal {
         fixed = .0.fixed
     )]
     TooManyCounters(Counters),
-    /// CPUID has no way to describe the subset.
+    /// This AMD processor's CPUID cannot describe the requested number of counters.
     #[error(
         "an AMD processor without PerfMonV2 can tell a guest only of 4 general counters or of \
          all; ask for gp=4, or use a host with Zen 4 or later"
     )]
     SubsetOnOldAmd,
-    /// MSR groups were chosen in a mode that has no such choice.
+    /// The request chooses MSR groups, which only the passthrough modes allow.
     #[error("only PMU passthrough has a choice of MSRs; use it, or leave the choice out")]
     MsrsWithoutPassthrough,
-    /// MSR groups were chosen where the mediated vPMU would stand in.
+    /// The request chooses MSR groups, but this host would fall back to the mediated vPMU.
     #[error(
         "KVM's mediated vPMU has no choice of MSRs; use an Intel host with the tallyvm patches, \
          or leave the choice out"
     )]
     MsrsWithoutPatches,
-    /// Selectors that skip exits would bypass the filter.
+    /// The request has an event filter and also passes the event selectors through, which would let
+    /// the guest bypass the filter.
     #[error(
         "KVM cannot filter the events of a guest that writes its selectors without an exit; take \
          selectors out of the MSR groups, or drop the filter"
     )]
     SelectorsWithFilter,
-    /// Selectors that skip exits would show the guest what else runs on its core.
+    /// The request passes the event selectors through on a host with hyperthreading, which would
+    /// let the guest count what runs on the sibling hyperthread.
     #[error(
         "a guest that writes its selectors without an exit could set AnyThread and count what \
          runs on the sibling hyperthread; boot the host with nosmt=force, or take selectors out \
@@ -124,7 +126,8 @@ pub enum Refusal {
          instructions or branch-misses, or a raw code such as r20c4"
     )]
     UnknownEvent(Event),
-    /// The event differs from others in more than KVM's filter looks at.
+    /// The event's definition has fields other than the event select and the unit mask, and KVM's
+    /// filter cannot match those.
     #[error(
         "KVM filters by event select and unit mask alone, and {0} has more to it; give a raw \
          code with only those, such as r20c4, which stands for all its variants"
@@ -145,11 +148,6 @@ fn list_findings(verdict: &Verdict) -> String {
     Vec::from_iter(verdict.findings().iter().map(ToString::to_string)).join(". Also, ")
 }
 
-/// Text that does not spell a setting. The message says what was expected.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct ParseError(pub(crate) &'static str);
-
 /// A failure to set up or inspect a guest's PMU.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -162,15 +160,15 @@ pub enum Error {
         "KVM withdrew the VM's PMU; create the in-kernel interrupt controller before the first vCPU"
     )]
     Withdrawn,
-    /// KVM does not take a value that was saved.
+    /// KVM rejected a saved register value while it was being restored.
     #[error("KVM refuses the value {value:#x} for MSR {index:#x}")]
     Msr {
         /// The register.
         index: u32,
-        /// What it held.
+        /// The saved value.
         value: u64,
     },
-    /// KVM rejected a call that the host's capabilities promised.
+    /// A call to KVM failed.
     #[error("KVM failed to {action}")]
     Kvm {
         /// What was asked of KVM.

@@ -10,14 +10,14 @@ use kvm_bindings::{
 };
 use kvm_ioctls::Kvm;
 
-use crate::event::Catalogue;
-use crate::filter::KvmFilter;
+use crate::catalogue::Catalogue;
+use crate::kvm_filter::KvmFilter;
 use crate::nmi::host::{Cpus, Facts, Verdict, watchdog_is_on};
 use crate::uapi::{
     self, KVM_PMU_PASSTHROUGH_ENABLE, KVM_PMU_PASSTHROUGH_LBR, KVM_PMU_PASSTHROUGH_NMI,
     KVM_PMU_PASSTHROUGH_NMI_ON_DEMAND, KVM_PMU_PASSTHROUGH_SUBSET,
 };
-use crate::{Backend, Filter, Mode, Plan, Policy, Refusal, Request, Subset, cpuid, lbr};
+use crate::{Backend, Counters, Filter, Mode, Plan, Policy, Refusal, Request, Subset, cpuid, lbr};
 
 const MEDIATED_INSTEAD: &str = "this host kernel lacks the tallyvm patches, so PMU passthrough \
     uses KVM's mediated vPMU, which switches the counters on every exit";
@@ -25,16 +25,6 @@ const MEDIATED_ON_AMD: &str = "the tallyvm patches are for Intel hosts, so PMU p
     KVM's mediated vPMU, which switches the counters on every exit";
 const WATCHDOG_HOLDS_A_COUNTER: &str = "the host's NMI watchdog holds a performance counter, so \
     one of the guest's may not count; free it with `sysctl kernel.nmi_watchdog=0`";
-
-/// How many counters a guest gets.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Counters {
-    /// General-purpose counters.
-    pub general: u8,
-    /// Fixed-function counters.
-    pub fixed: u8,
-}
 
 /// This host's support for guest PMUs, at the time of [`Host::probe`].
 #[derive(Clone, Debug)]
@@ -77,12 +67,12 @@ impl Host {
         }
     }
 
-    /// The counters that a guest with a PMU gets here, if any.
+    /// Returns the most counters that a guest can get here, or `None` if guests can have no PMU.
     pub fn counters(&self) -> Option<Counters> {
         self.counters.as_ref().ok().copied()
     }
 
-    /// Whether this host is fit for NMI passthrough: on which CPUs, or why not.
+    /// Returns the CPUs on which this host can offer NMI passthrough, or why it cannot.
     pub fn nmi_verdict(&self) -> Verdict {
         let is_offered = self.flags & KVM_PMU_PASSTHROUGH_NMI != 0;
         self.nmi.get_or_init(|| Facts::gather(is_offered)).judge()
@@ -90,8 +80,8 @@ impl Host {
 
     /// Decides how to meet `request`.
     ///
-    /// Whether the host's own perf events or its hyperthreads stand in the way shows only when the
-    /// plan is carried out: see [`Plan::rehearse`].
+    /// A plan can still fail when it is applied, because of perf events on the host or because of
+    /// hyperthreading. [`Plan::dry_run`] finds that out in advance.
     pub fn plan(&self, request: &Request) -> Result<Plan, Refusal> {
         request.check()?;
         let subset = match request.mode {

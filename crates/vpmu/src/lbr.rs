@@ -26,22 +26,23 @@ pub enum NoLbr {
          Ice Lake and, for passthrough, the current tallyvm patches"
     )]
     NotOffered,
-    /// The guest would get the mediated vPMU, on a host whose passthrough has them.
+    /// The mediated vPMU has no last branch records, but passthrough on this host does.
     #[error("KVM's mediated vPMU has none; use PMU passthrough")]
     OnlyWithPassthrough,
-    /// The guest would get the mediated vPMU, on a host where no mode has them.
+    /// The mediated vPMU has no last branch records, and this host has no other mode that does.
     #[error(
         "KVM's mediated vPMU has none; install the tallyvm patches and use PMU passthrough, or \
          boot the host with kvm_intel.enable_mediated_pmu=0 and use KVM's own counters"
     )]
     Mediated,
-    /// The guest has no fixed counter, for which its CPUID gives PMU version 5.
+    /// The guest has no fixed counters. Its CPUID then reports PMU version 5, for which KVM cannot
+    /// freeze the records as the guest expects.
     #[error(
         "a guest without fixed counters expects them to freeze in a way that KVM does not \
          support; ask for fixed=1 or more"
     )]
     NoFixedCounter,
-    /// The vCPU's CPUID or `IA32_PERF_CAPABILITIES` leaves them out.
+    /// The vCPU's CPUID or `IA32_PERF_CAPABILITIES` does not advertise last branch records.
     #[error(
         "the vCPU's CPUID or IA32_PERF_CAPABILITIES hides them; keep PDCM, and leave that MSR to \
          the plan"

@@ -1,8 +1,11 @@
 //! Gives a KVM guest its performance counters: emulated, mediated or passed through.
 //!
-//! Any VMM built on `kvm-ioctls` can use this crate. [`Host::plan`] turns a [`Request`] into a
-//! [`Plan`], or into a [`Refusal`] that names the cause and the remedy. The plan then has one step
-//! for each stage of building a VM:
+//! The counters belong to the processor's performance monitoring unit (PMU). [`Mode`] lists the
+//! ways to give a guest one, and [`Backend`] what KVM then does.
+//!
+//! Any VMM built on `kvm-ioctls` can use this crate. Describe the PMU that you want in a
+//! [`Request`]. [`Host::plan`] returns a [`Plan`] for it, or a [`Refusal`] that says why this host
+//! cannot provide it and what to change. Then call the plan at each stage of building the VM:
 //!
 //! ```no_run
 //! use kvm_ioctls::Kvm;
@@ -23,18 +26,23 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! With [`Mode::NmiPassthrough`], also keep each vCPU's thread on [`Plan::vcpu_cpus`]. For a
-//! snapshot, see [`Plan::save`].
+//! With [`Mode::NmiPassthrough`], also pin each vCPU's thread to the CPUs in [`Plan::vcpu_cpus`].
+//! To put the PMU's state in a snapshot, see [`Plan::save`].
 
 #![warn(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
 
+mod backend;
+mod catalogue;
+mod counters;
 mod cpuid;
 mod error;
 mod event;
 mod filter;
 mod host;
+mod kvm_filter;
 mod lbr;
 mod msr_groups;
+mod parse_error;
 mod perf_capabilities;
 mod plan;
 mod registers;
@@ -43,13 +51,16 @@ mod statistics;
 mod subset;
 pub mod uapi;
 
-pub use error::{Error, ParseError, Refusal};
+pub use backend::Backend;
+pub use counters::Counters;
+pub use error::{Error, Refusal};
 pub use event::Event;
 pub use filter::Filter;
-pub use host::{Counters, Host};
+pub use host::Host;
 pub use lbr::NoLbr;
 pub use msr_groups::MsrGroups;
-pub use plan::{Backend, Plan};
+pub use parse_error::ParseError;
+pub use plan::Plan;
 pub use registers::Registers;
 pub use request::{Mode, Request};
 pub use statistics::{Counts, Statistics};
@@ -60,6 +71,6 @@ pub use tallyvm_nmi::{self as nmi, Policy};
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
 pub mod fuzzing {
-    pub use crate::event::encode as encode_event;
+    pub use crate::catalogue::encode as encode_event;
     pub use crate::statistics::value_offsets;
 }

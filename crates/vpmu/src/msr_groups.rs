@@ -8,7 +8,8 @@ use crate::uapi::{
     KVM_PMU_PASSTHROUGH_TRAP_GLOBALS,
 };
 
-/// The groups of MSRs that are passed through. The others still work, at an exit for each access.
+/// The groups of the PMU's model-specific registers (MSRs) that a guest accesses directly. The
+/// other groups still work, but each access causes a VM exit.
 ///
 /// It parses from a list of the fields' names, or from `none`. The default is `counters,globals`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,13 +20,14 @@ pub struct MsrGroups {
     pub counters: bool,
     /// `IA32_PERF_GLOBAL_CTRL`, `_STATUS` and `_OVF_CTRL`.
     pub globals: bool,
-    /// `IA32_PERFEVTSELx`, and `IA32_FIXED_CTR_CTRL` if the guest has all the hardware's fixed
-    /// counters. Refused beside a filter, and where they could count a sibling hyperthread.
+    /// The event selectors: `IA32_PERFEVTSELx`, and also `IA32_FIXED_CTR_CTRL` if the guest has all
+    /// the hardware's fixed counters. This group is refused together with an event filter, and on
+    /// hosts where the guest could use it to count a sibling hyperthread's events.
     pub selectors: bool,
 }
 
 impl MsrGroups {
-    /// Every access exits.
+    /// No group is passed through, so every access causes a VM exit.
     pub const NONE: Self = Self {
         counters: false,
         globals: false,

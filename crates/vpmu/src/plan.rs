@@ -1,50 +1,26 @@
 //! The KVM calls that give a VM the chosen PMU.
 
-use std::{fmt, io};
+use std::io;
 
 use kvm_bindings::{
     CpuId, KVM_CAP_PMU_CAPABILITY, KVM_MAX_CPUID_ENTRIES, KVM_PMU_CAP_DISABLE, kvm_enable_cap,
 };
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 
-use crate::filter::KvmFilter;
+use crate::kvm_filter::KvmFilter;
 use crate::nmi::host::{Cpus, Facts, watchdog_is_on};
 use crate::uapi::{KVM_PMU_PASSTHROUGH_SELECTORS, PassthroughConfig};
-use crate::{Counters, Error, NoLbr, Refusal, cpuid, perf_capabilities};
+use crate::{Backend, Counters, Error, NoLbr, Refusal, cpuid, perf_capabilities};
 
-/// What provides a guest's counters.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Backend {
-    /// The guest has no PMU.
-    None,
-    /// KVM traps every access, and counts with host perf events.
-    Emulated,
-    /// The guest uses the hardware, and KVM switches it on every exit.
-    Mediated,
-    /// The guest uses the hardware, and KVM switches it when the vCPU leaves the CPU.
-    Passthrough,
-}
-
-impl fmt::Display for Backend {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.pad(match self {
-            Self::None => "none",
-            Self::Emulated => "emulated",
-            Self::Mediated => "mediated",
-            Self::Passthrough => "passthrough",
-        })
-    }
-}
-
-/// How a request is met on this host. The [crate's example](crate) shows the order of the steps.
+/// The steps that give a VM the requested PMU on this host. The [crate's example](crate) shows the
+/// order in which to call them.
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub(crate) backend: Backend,
     pub(crate) notice: Option<&'static str>,
     /// For `KVM_SET_PMU_PASSTHROUGH`, if that is the backend.
     pub(crate) flags: u32,
-    /// The CPUs that can arm, with NMI passthrough.
+    /// The host CPUs that allow NMI passthrough, if it was requested.
     pub(crate) nmi_cpus: Option<Cpus>,
     /// The guest's counters, if they are fewer than KVM offers.
     pub(crate) subset: Option<Counters>,
@@ -53,18 +29,18 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// What provides the counters.
+    /// Returns how KVM will provide the counters.
     pub fn backend(&self) -> Backend {
         self.backend
     }
 
-    /// Something that the user should be told, such as a slower backend standing in.
+    /// Returns a warning to show to the user, such as that the plan falls back to a slower backend.
     pub fn notice(&self) -> Option<&str> {
         self.notice
     }
 
-    /// The host CPUs to keep the vCPUs' threads on, if it matters. With NMI passthrough they are
-    /// those that can arm: a vCPU runs safely on any other, but there every PMI causes an exit.
+    /// With NMI passthrough, returns the host CPUs that allow it. Pin the vCPUs' threads to them. A
+    /// vCPU runs safely on any other CPU, but there every PMI causes a VM exit.
     pub fn vcpu_cpus(&self) -> Option<&Cpus> {
         self.nmi_cpus.as_ref()
     }
@@ -96,8 +72,8 @@ impl Plan {
         }
     }
 
-    /// Creates a vCPU, which is when KVM claims the PMU from the host's perf. The VM needs its
-    /// in-kernel interrupt controller by now.
+    /// Creates a vCPU. KVM reserves the PMU at this point, so this fails if perf events on the host
+    /// conflict with the guest's. Create the VM's in-kernel interrupt controller first.
     pub fn create_vcpu(&self, vm: &VmFd, id: u64) -> Result<VcpuFd, Error> {
         let vcpu = vm.create_vcpu(id).map_err(|error| match error.errno() {
             libc::EBUSY if watchdog_is_on() => Refusal::NmiWatchdog.into(),
@@ -146,13 +122,18 @@ impl Plan {
         Ok(())
     }
 
-    /// Tries the plan on a throwaway VM, to learn whether the host would hand its PMU over now.
-    pub fn rehearse(&self, kvm: &Kvm) -> Result<(), Error> {
+    /// Applies the plan to a temporary VM, to find out whether it would succeed right now.
+    pub fn dry_run(&self, kvm: &Kvm) -> Result<(), Error> {
         let vm = kvm.create_vm().map_err(Error::kvm("create a VM"))?;
         vm.create_irq_chip()
             .map_err(Error::kvm("create an interrupt controller"))?;
         self.configure_vm(&vm)?;
         self.create_vcpu(&vm, 0).map(drop)
+    }
+
+    /// The earlier name of [`dry_run`](Self::dry_run).
+    pub fn rehearse(&self, kvm: &Kvm) -> Result<(), Error> {
+        self.dry_run(kvm)
     }
 }
 

@@ -43,8 +43,9 @@ impl Plan {
     /// Reads the whole PMU of a vCPU that is not running: counters, selectors, overflow status and
     /// branch records. Call this, and later [`Registers::write`], on the thread that runs the vCPU.
     ///
-    /// A PMI is saved as an NMI, with `KVM_GET_VCPU_EVENTS`, and its mask with `KVM_GET_LAPIC`.
-    /// So that none is still on its way there, first call `KVM_RUN` twice with a signal pending.
+    /// A pending PMI is not part of this state. Save it as an NMI with `KVM_GET_VCPU_EVENTS`, and
+    /// its mask bit with `KVM_GET_LAPIC`. Before that, call `KVM_RUN` twice with a signal pending,
+    /// so that KVM has finished queuing any PMI.
     pub fn save(&self, vcpu: &VcpuFd) -> Result<Registers, Error> {
         let those = |ranges: &'static [Range<u32>], is_present: bool| {
             ranges.iter().filter(move |_| is_present).cloned().flatten()
@@ -54,7 +55,8 @@ impl Plan {
         Registers::read(vcpu, &Vec::from_iter(indices))
     }
 
-    /// Whether [`save`](Self::save) covers this MSR, which a VMM should then leave out of its own.
+    /// Whether [`save`](Self::save) includes this MSR. If so, a VMM should leave it out of the MSRs
+    /// that it saves itself.
     pub fn saves_msr(index: u32) -> bool {
         index == DEBUGCTL
             || LBR
@@ -65,7 +67,7 @@ impl Plan {
 }
 
 impl Registers {
-    /// Reads those of these MSRs that the vCPU has.
+    /// Reads the MSRs in `indices`, and skips any that the vCPU does not have.
     pub fn read(vcpu: &VcpuFd, indices: &[u32]) -> Result<Self, Error> {
         let mut values = Vec::with_capacity(indices.len());
         let wanted = Vec::from_iter(indices.iter().map(|&index| (index, 0)));
@@ -83,8 +85,8 @@ impl Registers {
         Ok(Self(values))
     }
 
-    /// Writes them, after `KVM_SET_CPUID2` and [`Plan::configure_vcpu`]. One that the vCPU lacks is
-    /// an error unless its value is 0.
+    /// Writes the values to `vcpu`. Call this after `KVM_SET_CPUID2` and [`Plan::configure_vcpu`].
+    /// It is an error if the vCPU rejects an MSR, unless the saved value is 0.
     pub fn write(&self, vcpu: &VcpuFd) -> Result<(), Error> {
         let refused = in_batches(&self.0, |msrs| Ok(vcpu.set_msrs(msrs)?))
             .map_err(Error::kvm("set a vCPU's MSRs"))?;

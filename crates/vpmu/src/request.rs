@@ -1,4 +1,4 @@
-//! What a VM's owner asks for.
+//! The PMU that a VMM asks for.
 
 use crate::{Filter, MsrGroups, NoLbr, Policy, Refusal, Subset};
 
@@ -7,14 +7,17 @@ use crate::{Filter, MsrGroups, NoLbr, Policy, Refusal, Subset};
 #[cfg_attr(feature = "serde", derive(serde::Deserialize, serde::Serialize))]
 #[non_exhaustive]
 pub enum Mode {
-    /// No PMU at all, at no cost.
+    /// The guest has no PMU.
     #[default]
     Off,
-    /// KVM's own vPMU: emulated, or mediated if the host has that switched on.
+    /// The guest gets KVM's standard virtual PMU, which needs no patches. It is emulated, or
+    /// mediated if the host has enabled that: see [`Backend`](crate::Backend).
     Kvm,
-    /// Counter MSRs without exits, switched only when the vCPU leaves the CPU.
+    /// The guest accesses the hardware counters without VM exits. A host without the tallyvm
+    /// patches falls back to KVM's mediated vPMU, if that is enabled.
     Passthrough,
-    /// [`Passthrough`](Self::Passthrough), and PMIs without an exit. For trusted guests only.
+    /// Like [`Passthrough`](Self::Passthrough), and the counters' overflow interrupts (PMIs) also
+    /// reach the guest without VM exits. There is no fallback. Use it only for trusted guests.
     NmiPassthrough(Policy),
 }
 
@@ -38,9 +41,10 @@ pub struct Request {
     pub mode: Mode,
     /// How many counters the guest sees.
     pub counters: Subset,
-    /// Which MSRs skip exits. Without a choice, passthrough uses [`MsrGroups::default`].
+    /// Which of the PMU's registers the guest accesses without VM exits. Only the passthrough modes
+    /// allow a choice, and for them `None` means [`MsrGroups::default`].
     pub msrs: Option<MsrGroups>,
-    /// Which events count.
+    /// Which events the guest may count. `None` allows them all.
     pub filter: Option<Filter>,
     /// Whether the guest gets last branch records.
     pub lbr: bool,
@@ -55,8 +59,8 @@ impl Request {
         }
     }
 
-    /// Refuses what no host could meet. This needs no KVM, and
-    /// [`Host::plan`](crate::Host::plan) does it too.
+    /// Checks for settings that no host could provide. This does not need KVM.
+    /// [`Host::plan`](crate::Host::plan) makes the same check.
     pub fn check(&self) -> Result<(), Refusal> {
         let has_selectors = self.msrs.is_some_and(|msrs| msrs.selectors);
         Err(match self.mode {

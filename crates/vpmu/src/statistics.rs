@@ -18,31 +18,32 @@ const KVM_GET_STATS_FD: u64 = ioctl_expr(_IOC_NONE, KVMIO, 0xce, 0);
 /// KVM describes its statistics in a few KiB.
 const MAX_DESCRIPTORS_SIZE: usize = 1 << 20;
 
-/// Totals since a vCPU was created. Those of the PMU stay 0 unless its backend is
+/// One vCPU's statistics since it was created. All but `exits` stay 0 unless the backend is
 /// [`Passthrough`](crate::Backend::Passthrough).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Counts {
-    /// VM exits, for any reason.
+    /// The number of VM exits, for any reason.
     pub exits: u64,
-    /// Times that the guest's PMU state was loaded to stay in the hardware.
+    /// How often KVM loaded the guest's PMU state into the hardware, to stay there across VM exits.
     pub pmu_loads: u64,
-    /// Times that the host's perf took the PMU back before the vCPU left the CPU.
+    /// How often the host's perf took the PMU back while the vCPU was still on its host CPU.
     pub pmu_reclaims: u64,
-    /// Entries with a switch of their own, because the host had perf events on that CPU.
+    /// The number of VM entries for which KVM had to load and save the PMU state separately,
+    /// because the host had perf events on that CPU.
     pub pmu_fallbacks: u64,
-    /// Times that the guest began to use its PMU, so that KVM began to switch it.
+    /// How often the guest started to use its PMU, so that KVM started to pass it through.
     pub pmu_arms: u64,
-    /// Times that KVM found it idle, and left the hardware to the host again.
+    /// How often KVM found the guest's PMU idle, and stopped passing it through.
     pub pmu_disarms: u64,
-    /// Times that the guest's last branch records were loaded into the hardware.
+    /// How often KVM loaded the guest's last branch records into the hardware.
     pub lbr_loads: u64,
-    /// Those of NMI passthrough.
+    /// The statistics of NMI passthrough.
     pub nmi: nmi::Counts,
 }
 
 impl Counts {
-    /// Each total, under KVM's name for it.
+    /// Returns each count with KVM's name for it.
     pub fn named(mut self) -> impl Iterator<Item = (&'static str, u64)> {
         Vec::from_iter(self.named_mut().map(|(name, total)| (name, *total))).into_iter()
     }
@@ -69,8 +70,8 @@ pub struct Statistics {
 }
 
 impl Statistics {
-    /// Opens the statistics of `vcpu`, which must not be running. The handle keeps the VM's kernel
-    /// state, and with it the claim on the host's PMU, until it is dropped.
+    /// Opens the statistics of `vcpu`, which must not be running. Until the handle is dropped, the
+    /// kernel keeps the VM alive, and the VM keeps the host's PMU reserved.
     pub fn open(vcpu: &VcpuFd) -> Result<Self, Error> {
         let open = || {
             // SAFETY: this request takes no argument and touches no memory of ours.

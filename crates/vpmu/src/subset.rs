@@ -4,7 +4,8 @@ use std::str::FromStr;
 
 use crate::{Counters, ParseError, Refusal, cpuid};
 
-/// How many counters a guest sees: the first so many of each kind. The default is all.
+/// Limits how many counters a guest sees. It gets the lowest-numbered ones of each kind. By default
+/// it gets them all.
 ///
 /// It parses from `gp=N,fixed=M`, of which either half may be left out.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -15,8 +16,9 @@ pub struct Subset {
     pub general: Option<u8>,
     /// Fixed-function counters. In order they count instructions, cycles and reference cycles.
     ///
-    /// With none, an Intel guest is told of PMU version 5, the only way to tell Linux so. It still
-    /// has just the registers of version 2.
+    /// If this is 0, an Intel guest's CPUID reports PMU version 5, because Linux accepts a PMU
+    /// without fixed counters only from that version on. The guest still has only the registers of
+    /// version 2.
     pub fixed: Option<u8>,
 }
 

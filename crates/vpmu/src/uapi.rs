@@ -21,10 +21,10 @@ pub const KVM_PMU_PASSTHROUGH_SUBSET: u32 = 1 << 3;
 pub const KVM_PMU_PASSTHROUGH_TRAP_COUNTERS: u32 = 1 << 4;
 /// Intercepts the global control and status MSRs.
 pub const KVM_PMU_PASSTHROUGH_TRAP_GLOBALS: u32 = 1 << 5;
-/// Passes the event selectors through. KVM refuses it beside an event filter, and where they could
-/// count a sibling hyperthread.
+/// Passes the event selectors through. KVM refuses this together with an event filter, and on hosts
+/// where the guest could then count a sibling hyperthread's events.
 pub const KVM_PMU_PASSTHROUGH_SELECTORS: u32 = 1 << 6;
-/// Gives the guest the last branch records, which are switched once it uses them.
+/// Gives the guest last branch records. KVM saves and restores them only once the guest uses them.
 pub const KVM_PMU_PASSTHROUGH_LBR: u32 = 1 << 7;
 /// The VM ioctl that sets the configuration.
 pub const KVM_SET_PMU_PASSTHROUGH: u64 = ioctl_expr(_IOC_WRITE, KVMIO, 0xf8, CONFIG_SIZE);
@@ -74,7 +74,7 @@ impl PassthroughConfig {
     }
 }
 
-/// The flags that this host supports: none on a kernel without the series.
+/// Returns the flags that this host supports, or 0 if its kernel lacks the tallyvm patches.
 pub fn supported_flags(kvm: &Kvm) -> u32 {
     u32::try_from(kvm.check_extension_raw(KVM_CAP_PMU_PASSTHROUGH.into())).unwrap_or(0)
 }

@@ -11,11 +11,6 @@ mod translate;
 
 use tallyvm_api::fuzzing::{config_file, connection};
 
-/// The command's adds an error's sources, which these errors do not have.
-fn describe(error: &dyn std::error::Error) -> String {
-    error.to_string()
-}
-
 fn exercise(input: &[u8]) {
     let requested = connection(input);
     _ = translate::builder(&config_file(input).unwrap_or(requested));

@@ -110,7 +110,7 @@ struct Puppet {
 }
 
 impl Puppet {
-    fn obey(&mut self, order: &str) -> anyhow::Result<String> {
+    fn execute(&mut self, order: &str) -> anyhow::Result<String> {
         match Vec::from_iter(order.split(' '))[..] {
             ["on", cpu] => {
                 self.cpu = cpu.parse()?;
@@ -154,7 +154,7 @@ fn main() {
     pin_thread(0, 0);
     let mut puppet = Puppet::default();
     for order in io::stdin().lines() {
-        let answer = puppet.obey(&order.unwrap());
+        let answer = puppet.execute(&order.unwrap());
         println!("{}", answer.unwrap_or_else(|error| error.to_string()));
     }
 }

@@ -5,10 +5,11 @@
 
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::fd::{AsRawFd, FromRawFd};
-use std::{env, ptr, thread};
+use std::os::fd::AsRawFd;
+use std::{env, thread};
 
 use libc::{c_int, sockaddr, socklen_t};
+use rustix::net::{self, AddressFamily, Shutdown, SocketType};
 
 type Attach = unsafe extern "C" fn(c_int, *const sockaddr, socklen_t) -> c_int;
 
@@ -21,9 +22,9 @@ fn check(result: c_int) -> io::Result<c_int> {
 
 /// A socket that is bound or connected to the address.
 fn socket(attach: Attach, cid: u32, port: u32) -> io::Result<File> {
-    // SAFETY: zeros are a valid address, whose size is passed with it. The descriptor is new.
+    let socket = File::from(net::socket(AddressFamily::VSOCK, SocketType::STREAM, None)?);
+    // SAFETY: zeros are a valid address, whose size is passed with it.
     unsafe {
-        let socket = File::from_raw_fd(check(libc::socket(libc::AF_VSOCK, libc::SOCK_STREAM, 0))?);
         let address = libc::sockaddr_vm {
             svm_family: libc::AF_VSOCK.try_into().unwrap(),
             svm_cid: cid,
@@ -48,8 +49,7 @@ fn call(port: u32) -> io::Result<()> {
     thread::scope(|scope| {
         scope.spawn(|| {
             copy(io::stdin(), &host).unwrap();
-            // SAFETY: no pointer is passed.
-            unsafe { libc::shutdown(host.as_raw_fd(), libc::SHUT_WR) };
+            _ = net::shutdown(&host, Shutdown::Write);
         });
         copy(&host, io::stdout())
     })
@@ -57,15 +57,10 @@ fn call(port: u32) -> io::Result<()> {
 
 fn echo(port: u32) -> io::Result<()> {
     let listener = socket(libc::bind, libc::VMADDR_CID_ANY, port)?;
-    // SAFETY: no pointer is passed.
-    check(unsafe { libc::listen(listener.as_raw_fd(), libc::SOMAXCONN) })?;
+    net::listen(&listener, libc::SOMAXCONN)?;
     println!("listening");
     loop {
-        // SAFETY: no address is asked for, and the descriptor is new.
-        let caller = unsafe {
-            let fd = libc::accept(listener.as_raw_fd(), ptr::null_mut(), ptr::null_mut());
-            File::from_raw_fd(check(fd)?)
-        };
+        let caller = File::from(net::accept(&listener)?);
         thread::spawn(move || copy(&caller, &caller));
     }
 }

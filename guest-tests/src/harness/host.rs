@@ -1,49 +1,14 @@
 //! What a test asks of its host.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 use std::{fs, thread};
 
-use anyhow::Result;
 use kvm_ioctls::Kvm;
-use serde::{Deserialize, Serialize};
-use tallyvm_lab::{Cpu, HostKind, Lab, Run, Variant};
+use tallyvm_lab::{Cpu, HostKind, Run};
 use tallyvm_vpmu::{Backend, Mode, Policy, Request};
 
-use super::Errand;
-
-/// A kernel image that a test can ask for with [`Host::image`], besides `TALLYVM_KERNEL`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Image {
-    /// The lab's guest kernel as a bzImage.
-    BzImage,
-    /// Debian's own kernel for virtual machines, a bzImage.
-    Debian,
-    /// The same with its modules, as a tar archive to unpack at the root.
-    DebianInstalled,
-    /// The lab's kernel with our series, an ELF file. As a guest it tells its host of unknown NMIs.
-    Patched,
-}
-
-impl Image {
-    /// Where the image is, within [`on_host`](super::on_host).
-    pub fn path(self) -> PathBuf {
-        let (errand, _) = Errand::received().expect("images exist only within on_host");
-        let found = errand.images.into_iter().find(|(image, _)| *image == self);
-        found
-            .expect("the test asks for the image with Host::image")
-            .1
-    }
-
-    pub(super) fn get(self, lab: &Lab) -> Result<PathBuf> {
-        match self {
-            Self::BzImage => Ok(lab.kernel(Variant::Stock)?.bzimage()),
-            Self::Debian => lab.debian_kernel(),
-            Self::DebianInstalled => lab.debian_kernel_installed(),
-            Self::Patched => Ok(lab.kernel(Variant::Patched)?.vmlinux()),
-        }
-    }
-}
+use super::Image;
 
 /// The host that a test needs. The defaults are those of `cargo lab run`.
 #[derive(Debug, Clone)]
@@ -174,8 +139,7 @@ impl Host {
     /// Whether the machine that this code runs on is such a host.
     pub fn is_this_machine(&self) -> bool {
         let has = |path, text| fs::read_to_string(path).is_ok_and(|content| content.contains(text));
-        // SAFETY: The call has no preconditions.
-        let is_root = unsafe { libc::geteuid() } == 0;
+        let is_root = rustix::process::geteuid().is_root();
         !self.lab_only
             && is_root
             && has("/proc/cpuinfo", "GenuineIntel")

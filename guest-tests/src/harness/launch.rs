@@ -11,7 +11,8 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 use tallyvm_lab::{Lab, Run, Variant};
 
-use super::{ERRAND, Errand, Host, REPORT};
+use super::Host;
+use super::rerun::{REPORT, RERUN, Rerun};
 
 /// Runs `test` again up to its call of `on_host` after the `earlier` ones, and returns that call's value.
 /// `is_fit` says that this machine is such a host as `host` describes.
@@ -27,7 +28,7 @@ pub fn run_again(test: &str, host: Host, is_fit: bool, earlier: Vec<Value>) -> R
     let images = images
         .into_iter()
         .map(|image| Ok((image, image.get(&lab)?)));
-    let errand = Errand {
+    let rerun = Rerun {
         earlier,
         images: images.collect::<Result<_>>()?,
         in_lab,
@@ -35,21 +36,21 @@ pub fn run_again(test: &str, host: Host, is_fit: bool, earlier: Vec<Value>) -> R
 
     let directory = tempfile::tempdir()?;
     let directory = directory.path();
-    let errand_path = directory.join("errand.json");
-    fs::write(&errand_path, serde_json::to_vec(&errand)?)?;
+    let rerun_path = directory.join("rerun.json");
+    fs::write(&rerun_path, serde_json::to_vec(&rerun)?)?;
     run.environment
-        .push((ERRAND.into(), errand_path.clone().into()));
+        .push((RERUN.into(), rerun_path.clone().into()));
     let executable = env::current_exe()?;
     run.command = vec![executable.clone().into()];
     run.command
         .extend(["--exact", test, "--nocapture", "--quiet"].map(OsString::from));
 
     if in_lab {
-        let files = errand
+        let files = rerun
             .images
             .into_iter()
             .map(|(_, path)| path)
-            .chain([executable, errand_path]);
+            .chain([executable, rerun_path]);
         run.placed_files
             .extend(files.map(|path| (path.clone(), path)));
         for (name, path) in package_programs() {
@@ -150,7 +151,7 @@ mod tests {
     #[test]
     fn test_runs_again_on_this_machine() {
         let host = Host::patched().image(Image::Debian);
-        if Errand::received().is_some() {
+        if Rerun::received().is_some() {
             on_host(host, || {
                 assert!(!in_lab());
                 assert_eq!(fs::read_dir(".").unwrap().count(), 0);

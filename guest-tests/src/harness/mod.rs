@@ -1,40 +1,20 @@
 //! Runs part of a test on the host that it needs, by running the test again there.
 
 mod host;
+mod image;
 mod launch;
+mod rerun;
 
 use std::cell::RefCell;
-use std::path::PathBuf;
-use std::{env, fs, process, thread};
+use std::{fs, process, thread};
 
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-pub use host::{Host, Image};
-
-/// In the second run of a test, the path of its [`Errand`].
-const ERRAND: &str = "TALLYVM_TEST_ERRAND";
-/// Where the second run leaves the closure's value, in the directory that holds the errand.
-const REPORT: &str = "report.json";
-
-/// What the second run of a test is told.
-#[derive(Serialize, Deserialize)]
-struct Errand {
-    /// The values of the test's earlier calls of [`on_host`]. The next call is the one to make.
-    earlier: Vec<Value>,
-    images: Vec<(Image, PathBuf)>,
-    in_lab: bool,
-}
-
-impl Errand {
-    /// The errand of this process, if it has one, and where it was found.
-    fn received() -> Option<(Self, PathBuf)> {
-        let path = PathBuf::from(env::var_os(ERRAND)?);
-        let errand = serde_json::from_slice(&fs::read(&path).expect("the errand exists"));
-        Some((errand.expect("the errand is whole"), path))
-    }
-}
+pub use host::Host;
+pub use image::Image;
+use rerun::{REPORT, Rerun};
 
 thread_local! {
     /// The values of this test's calls of [`on_host`] so far.
@@ -54,8 +34,8 @@ thread_local! {
 #[track_caller]
 pub fn on_host<T: Serialize + DeserializeOwned>(host: Host, body: impl FnOnce() -> T) -> T {
     let earlier = VALUES.with_borrow(Vec::clone);
-    let value = match Errand::received() {
-        Some((errand, path)) => match errand.earlier.get(earlier.len()) {
+    let value = match Rerun::received() {
+        Some((rerun, path)) => match rerun.earlier.get(earlier.len()) {
             Some(value) => value.clone(),
             None => report(&body(), &path.with_file_name(REPORT)),
         },
@@ -100,5 +80,5 @@ fn report(value: &impl Serialize, path: &std::path::Path) -> ! {
 
 /// Whether this code runs on a simulated host, within [`on_host`].
 pub fn in_lab() -> bool {
-    Errand::received().is_some_and(|(errand, _)| errand.in_lab)
+    Rerun::received().is_some_and(|(rerun, _)| rerun.in_lab)
 }

@@ -22,9 +22,7 @@ pub struct AccessExits {
 impl AccessExits {
     /// Measures the system that this runs on. The caller must stay on one CPU.
     pub fn measure() -> Self {
-        // SAFETY: the call has no preconditions.
-        let cpu = unsafe { libc::sched_getcpu() };
-        let msrs = Device::open(cpu.try_into().unwrap()).unwrap();
+        let msrs = Device::open(rustix::thread::sched_getcpu()).unwrap();
         let read = |msr| exits(|| _ = msrs.read(msr).unwrap());
         let both = |msr| {
             let value = msrs.read(msr).unwrap();

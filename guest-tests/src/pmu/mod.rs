@@ -8,6 +8,8 @@ pub mod msr;
 pub mod route;
 pub mod workload;
 
+use rustix::thread::{CpuSet, sched_getaffinity};
+
 /// Moves a thread to `cpu` and keeps it there. Thread 0 is the caller.
 pub fn pin_thread(thread: libc::pid_t, cpu: usize) {
     // SAFETY: all zeroes are the empty set, `CPU_SET` checks its bounds, and the kernel reads
@@ -23,15 +25,10 @@ pub fn pin_thread(thread: libc::pid_t, cpu: usize) {
 
 /// The CPUs that the calling thread may run on.
 pub fn allowed_cpus() -> tallyvm_nmi::host::Cpus {
-    // SAFETY: all zeroes are the empty set, and the kernel writes only the size given.
-    let (result, set) = unsafe {
-        let mut set: libc::cpu_set_t = std::mem::zeroed();
-        (libc::sched_getaffinity(0, size_of_val(&set), &mut set), set)
-    };
-    assert_eq!(result, 0, "{}", std::io::Error::last_os_error());
-    // SAFETY: each number is that of a bit of the set.
-    let is_allowed = |&cpu: &usize| unsafe { libc::CPU_ISSET(cpu, &set) };
-    (0..8 * size_of_val(&set)).filter(is_allowed).collect()
+    let set = sched_getaffinity(None).unwrap();
+    (0..CpuSet::MAX_CPU)
+        .filter(|&cpu| set.is_set(cpu))
+        .collect()
 }
 
 /// Runs `work` on `cpu`, in a real-time thread that any ordinary one gives way to at once.

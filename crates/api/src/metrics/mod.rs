@@ -28,7 +28,7 @@ impl Totals {
     }
 }
 
-/// The API's own counts, and where all counts go.
+/// Counts the API's requests, and writes those counts and the VM's to the metrics file.
 #[derive(Default)]
 pub struct Metrics {
     sink: Option<Sink>,
@@ -58,17 +58,17 @@ impl Metrics {
         Ok(())
     }
 
-    /// Whether there is anywhere to write to.
+    /// Whether an output has been configured.
     pub fn is_configured(&self) -> bool {
         self.sink.is_some()
     }
 
-    /// Sets a value that is not a count.
+    /// Sets a gauge: a value that every line reports as it is, rather than as a difference.
     pub fn set(&mut self, group: &'static str, name: &'static str, value: u64) {
         self.gauges.insert((group, name), value);
     }
 
-    /// Counts a request. As for Firecracker, a failure is one that could not be parsed.
+    /// Counts a request. As in Firecracker, it counts as failed only if it could not be parsed.
     pub fn count_request(&mut self, request: &Request, is_parsed: bool) {
         let group = match request.method {
             Method::Get => "get_api_requests",
@@ -96,8 +96,8 @@ impl Metrics {
         }
     }
 
-    /// Writes a line, given the machine's `totals`. If there is no room for it,
-    /// the next line covers this one's counts too.
+    /// Writes one line of metrics, which includes the VM's `totals`. If the output is full, the
+    /// line is dropped and the next one includes its counts.
     pub fn flush(&mut self, mut totals: Totals) -> Result<(), Fault> {
         for ((group, name), &count) in &self.own.0 {
             totals.add(group, name, count);

@@ -1,5 +1,6 @@
 //! The API's socket, served by one thread that never waits for any one client.
 
+mod answer;
 mod connection;
 #[cfg(test)]
 mod tests;
@@ -8,34 +9,19 @@ use std::io::{self, ErrorKind};
 use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixListener;
 use std::path::Path;
-use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-use crate::{Reply, Request};
+use crate::Request;
+pub use answer::Answer;
 use connection::Connection;
 
-/// A further client takes the place of the one that has gone longest without a whole request.
+/// At this limit, a new client replaces the one that has gone longest without a complete request.
 const MAX_CONNECTIONS: usize = 32;
 
 /// How long to leave the listener alone when the process is out of descriptors.
-const ACCEPT_RESPITE: Duration = Duration::from_millis(10);
-
-/// What a request's handler gives.
-pub enum Answer {
-    /// The reply.
-    Now(Reply),
-    /// Where the reply will come from. Until then its client waits, and the others do not.
-    /// Each [`Server::wait`] looks for it once, at its start.
-    Later(Receiver<Reply>),
-}
-
-impl From<Reply> for Answer {
-    fn from(reply: Reply) -> Self {
-        Self::Now(reply)
-    }
-}
+const ACCEPT_BACKOFF: Duration = Duration::from_millis(10);
 
 /// An HTTP server on a Unix socket. Call [`wait`](Self::wait) and [`serve`](Self::serve) in turn.
 pub struct Server {
@@ -69,7 +55,7 @@ impl Server {
     ) -> io::Result<()> {
         let mut callers = PollFlags::IN;
         if std::mem::take(&mut self.accept_failed) {
-            (callers, timeout) = (PollFlags::empty(), Some(ACCEPT_RESPITE));
+            (callers, timeout) = (PollFlags::empty(), Some(ACCEPT_BACKOFF));
         }
         self.connections
             .iter_mut()
@@ -93,7 +79,7 @@ impl Server {
         Ok(())
     }
 
-    /// Gives each client one turn, in which `answer` gets at most one request of that client's.
+    /// Does the pending I/O for each client, and calls `answer` for at most one request from each.
     pub fn serve<A: Into<Answer>>(&mut self, mut answer: impl FnMut(&Request) -> A) {
         if std::mem::take(&mut self.has_caller) {
             self.accept();

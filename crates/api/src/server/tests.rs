@@ -4,6 +4,7 @@ use std::os::unix::net::UnixStream;
 use tempfile::TempDir;
 
 use super::*;
+use crate::Reply;
 
 const GET: &[u8] = b"GET / HTTP/1.1\r\n\r\n";
 

@@ -4,13 +4,15 @@ mod port;
 
 use std::error::Error;
 use std::ffi::CStr;
-use std::io::{self, ErrorKind, Read};
+use std::io::{ErrorKind, Read};
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, SyncSender};
-use std::{fs, ptr, thread};
+use std::{fs, thread};
 
+use rustix::mount::MountFlags;
+use rustix::process::{Pid, Signal, WaitOptions, kill_process_group, wait};
 use tallyvm_lab_init::{JOB_PATH, Job, Message, WORKING_DIRECTORY};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
@@ -66,11 +68,13 @@ fn do_job(runner: &SyncSender<Message>) -> Result<u8> {
 
 fn mount(kind: &CStr, path: &CStr) -> Result<()> {
     fs::create_dir_all(path.to_str()?)?;
-    // SAFETY: The strings end in NUL, and the options may be null.
-    match unsafe { libc::mount(kind.as_ptr(), path.as_ptr(), kind.as_ptr(), 0, ptr::null()) } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error().into()),
-    }
+    Ok(rustix::mount::mount(
+        kind,
+        path,
+        kind,
+        MountFlags::empty(),
+        None,
+    )?)
 }
 
 fn run_command(job: &Job, runner: &SyncSender<Message>) -> Result<u8> {
@@ -123,13 +127,12 @@ fn forward(mut pipe: impl Read, wrap: fn(Vec<u8>) -> Message, runner: &SyncSende
 /// Reaps every process. What outlives `command` is killed, so that the pipes close and the
 /// teardown of forgotten VMs happens while the runner still watches for warnings.
 fn wait_for_all(command: &Child) -> Option<ExitStatus> {
-    let (mut status, mut command_status) = (0, None);
-    // SAFETY: `status` is valid for writing.
-    while let Ok(pid) = u32::try_from(unsafe { libc::wait(&mut status) }) {
-        if pid == command.id() {
-            command_status = Some(ExitStatus::from_raw(status));
-            // SAFETY: The call touches no memory, and spares init itself.
-            unsafe { libc::kill(-1, libc::SIGKILL) };
+    let mut command_status = None;
+    while let Ok(Some((pid, status))) = wait(WaitOptions::empty()) {
+        if pid == Pid::from_child(command) {
+            command_status = Some(ExitStatus::from_raw(status.as_raw()));
+            // This is `kill(-1)`, which signals every process but init.
+            _ = kill_process_group(Pid::INIT, Signal::KILL);
         }
     }
     command_status

@@ -18,17 +18,17 @@ impl Cpus {
         Some(Self(cpus))
     }
 
-    /// Whether `cpu` is one of them.
+    /// Whether the set contains `cpu`.
     pub fn contains(&self, cpu: usize) -> bool {
         self.0.contains(&cpu)
     }
 
-    /// Whether there are none.
+    /// Whether the set is empty.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
-    /// Their numbers, in rising order.
+    /// Returns the CPUs' numbers in ascending order.
     pub fn iter(&self) -> impl Iterator<Item = usize> {
         self.0.iter().copied()
     }

@@ -1,4 +1,4 @@
-//! What a host says about itself.
+//! Reads the host's properties that matter to NMI passthrough.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
@@ -6,7 +6,7 @@ use std::io::{BufRead, BufReader};
 use super::Cpus;
 use crate::cpuid;
 
-/// All that a [`Verdict`](super::Verdict) rests on.
+/// The host's properties from which a [`Verdict`](super::Verdict) is computed.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Facts {
@@ -14,15 +14,16 @@ pub struct Facts {
     pub is_intel: bool,
     /// The host runs under a hypervisor, so its VMX is nested.
     pub is_guest: bool,
-    /// The kernel has events delivered by FRED rather than through the IDT.
+    /// The kernel uses Intel's FRED to deliver interrupts and exceptions, instead of the IDT.
     pub uses_fred: bool,
     /// The NMI watchdog is on.
     pub has_watchdog: bool,
     /// The CPUs that are online.
     pub online_cpus: Cpus,
-    /// `KVM_CAP_PMU_PASSTHROUGH` has `KVM_PMU_PASSTHROUGH_NMI`.
+    /// KVM offers NMI passthrough: `KVM_CAP_PMU_PASSTHROUGH` includes `KVM_PMU_PASSTHROUGH_NMI`.
     pub kvm_offers_it: bool,
-    /// What a kernel with the patches shows in sysfs.
+    /// The `kvm` module's parameters. This is `None` if the kernel lacks the tallyvm patches, or if
+    /// sysfs cannot be read.
     pub parameters: Option<Parameters>,
 }
 
@@ -30,16 +31,18 @@ pub struct Facts {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Parameters {
-    /// The administrator has consented.
+    /// The administrator has set `kvm.allow_nmi_passthrough`.
     pub is_allowed: bool,
-    /// The CPUs that can arm: on which KVM may run a guest with NMI exiting off.
+    /// The host CPUs on which KVM may deliver NMIs straight to a guest.
     pub cpus: Cpus,
-    /// The name of an NMI handler whose NMIs the kernel cannot track.
+    /// The name of a host NMI handler that rules passthrough out, because the kernel cannot tell
+    /// when an NMI is meant for it.
     pub veto: Option<String>,
 }
 
 impl Facts {
-    /// Reads CPUID, `/proc` and `/sys`. The caller, who has `/dev/kvm` open, supplies the rest.
+    /// Reads CPUID, `/proc` and `/sys`. This crate does not open `/dev/kvm`, so the caller must
+    /// supply [`kvm_offers_it`](Self::kvm_offers_it).
     pub fn gather(kvm_offers_it: bool) -> Self {
         // Unlike CPUID, these flags tell what the kernel uses.
         let flags = cpu_flags().unwrap_or_default();
@@ -73,7 +76,7 @@ fn parameters() -> Option<Parameters> {
     })
 }
 
-/// Stops at the first CPU, for the whole file is slow to make on a large host.
+/// Reads only the first CPU's entry, because the whole file is slow to generate on a large host.
 fn cpu_flags() -> Option<String> {
     let lines = BufReader::new(File::open("/proc/cpuinfo").ok()?).lines();
     (lines.map_while(Result::ok)).find(|line| line.starts_with("flags"))

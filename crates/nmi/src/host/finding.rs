@@ -1,57 +1,60 @@
-//! What makes a host unfit, in words.
+//! The reasons why a host cannot offer NMI passthrough, and their messages.
 
 use std::fmt;
 
-/// One thing that stands in the way of NMI passthrough. It is displayed as its cause and remedy.
+/// One reason why a host cannot offer NMI passthrough. It is displayed as `cause; remedy`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Finding {
     /// The processor is not Intel's.
     NotIntel,
-    /// The kernel lacks the patches.
+    /// The kernel lacks the tallyvm patches for NMIs.
     NoPatch,
     /// KVM has the patches, but their parameters cannot be read.
     NoSysfs,
     /// The host is itself a guest.
     Nested,
-    /// The kernel uses FRED.
+    /// The kernel uses Intel's FRED, under which KVM cannot unblock NMIs after a VM exit.
     Fred,
-    /// KVM lacks something else that it needs.
+    /// KVM runs without the mediated vPMU, virtual NMIs or unrestricted guests.
     NotOffered,
-    /// The administrator has not consented.
+    /// The administrator has not set `kvm.allow_nmi_passthrough`.
     NoConsent,
     /// The firmware reports hardware errors by NMI.
     FirmwareFirst,
-    /// The host has another NMI handler, of this name, whose NMIs the kernel cannot track.
+    /// The host has an NMI handler with this name, and the kernel cannot tell when an NMI is meant
+    /// for it. A guest could receive such an NMI in the host's place.
     UntrackedHandler(String),
-    /// The one CPU that is online takes external NMIs.
+    /// Only one CPU is online, and it receives external NMIs, which a guest must not get.
     OneCpu,
-    /// There are several CPUs, and all take external NMIs.
+    /// Every CPU receives external NMIs, which a guest must not get.
     ExternalNmis,
     /// The NMI watchdog is on.
     Watchdog,
 }
 
 impl Finding {
-    /// A short name for programs, which stays the same from release to release.
+    /// Returns a short identifier for scripts, which stays the same from release to release.
     pub fn name(&self) -> &'static str {
-        self.words().0
+        self.name_cause_remedy().0
     }
 
-    /// What is wrong.
+    /// Describes what is wrong.
     pub fn cause(&self) -> String {
         match self {
-            Self::UntrackedHandler(handler) => format!("{} `{handler}`", self.words().1),
-            _ => self.words().1.into(),
+            Self::UntrackedHandler(handler) => {
+                format!("{} `{handler}`", self.name_cause_remedy().1)
+            }
+            _ => self.name_cause_remedy().1.into(),
         }
     }
 
-    /// What would put it right.
+    /// Describes how to fix it.
     pub fn remedy(&self) -> String {
-        self.words().2.into()
+        self.name_cause_remedy().2.into()
     }
 
-    fn words(&self) -> (&'static str, &'static str, &'static str) {
+    fn name_cause_remedy(&self) -> (&'static str, &'static str, &'static str) {
         match self {
             Self::NotIntel => (
                 "not-intel",

@@ -1,6 +1,7 @@
-//! Whether a host is fit for NMI passthrough.
+//! Checks whether a host can offer NMI passthrough.
 //!
-//! [`Facts::gather`] looks at the host, and [`Facts::judge`] needs nothing but the facts:
+//! [`Facts::gather`] reads the host's properties, and [`Facts::judge`] evaluates them without any
+//! further access to the host:
 //!
 //! ```
 //! # let kvm_offers_it = false;

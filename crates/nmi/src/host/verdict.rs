@@ -1,11 +1,11 @@
-//! From the facts to a verdict.
+//! Decides from the facts whether a host can offer NMI passthrough.
 
 use super::{Cpus, Facts, Finding};
 
 /// The name under which Linux registers its handler for firmware-first errors.
 const FIRMWARE_FIRST_HANDLER: &str = "ghes";
 
-/// Whether a host is fit for NMI passthrough: on which CPUs, or why not.
+/// The CPUs on which a host can offer NMI passthrough, or the reasons why it cannot.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Verdict {
     findings: Vec<Finding>,
@@ -13,24 +13,25 @@ pub struct Verdict {
 }
 
 impl Verdict {
-    /// Whether nothing stands in the way. Then there is at least one of [`cpus`](Self::cpus).
+    /// Whether the host can offer NMI passthrough. If so, [`cpus`](Self::cpus) is not empty.
     pub fn is_fit(&self) -> bool {
         self.findings.is_empty()
     }
 
-    /// All that is known to stand in the way, with the hardest to change first.
+    /// Returns every known reason why it cannot, starting with the hardest to fix.
     pub fn findings(&self) -> &[Finding] {
         &self.findings
     }
 
-    /// The CPUs that can arm, by the kernel's word. On the others every PMI causes an exit.
+    /// Returns the CPUs on which the kernel allows NMI passthrough. On the others, every PMI causes
+    /// a VM exit.
     pub fn cpus(&self) -> &Cpus {
         &self.cpus
     }
 }
 
 impl Facts {
-    /// Judges the host that these facts describe.
+    /// Decides whether the host that these facts describe can offer NMI passthrough.
     pub fn judge(&self) -> Verdict {
         let parameters = self.parameters.as_ref();
         Verdict {
@@ -64,7 +65,7 @@ impl Facts {
         }
     }
 
-    /// Why the kernel lets no CPU arm, if so.
+    /// Why the kernel allows NMI passthrough on no CPU, if that is the case.
     fn about_cpus(&self) -> Option<Finding> {
         let parameters = self.parameters.as_ref()?;
         match parameters.veto.as_deref() {

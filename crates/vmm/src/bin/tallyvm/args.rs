@@ -23,7 +23,7 @@ pub enum Command {
     Stat(Box<Stat>),
     /// Run a program in a guest, and draw a flame graph of it
     Record(Box<Record>),
-    /// Show which PMU modes this host offers, and how to get the rest
+    /// Show which PMU modes this host offers, and how to enable the others
     Doctor {
         /// Print the report as JSON
         #[arg(long)]
@@ -31,19 +31,20 @@ pub enum Command {
     },
     /// Print a shell's completion script
     Completions {
-        /// The shell
+        /// The shell to print the script for
         shell: clap_complete::Shell,
     },
     /// Write the manual pages
     Manual {
-        /// Where to put them, such as ~/.local/share/man/man1
+        /// The directory to write them to, such as ~/.local/share/man/man1
         directory: PathBuf,
     },
 }
 
 #[derive(Args)]
 pub struct Run {
-    /// The guest's kernel: an ELF file (vmlinux) or a bzImage [default: the distribution's]
+    /// The guest's kernel, as an ELF file (vmlinux) or a bzImage [default: the kernel that the
+    /// host's distribution has installed]
     #[arg(long, value_name = "PATH", env = "TALLYVM_KERNEL")]
     pub kernel: Option<PathBuf>,
     /// An initial RAM disk
@@ -55,57 +56,59 @@ pub struct Run {
     /// The number of vCPUs, from 1 to 32
     #[arg(long, value_name = "N", default_value_t = 1)]
     pub cpus: u32,
-    /// The size of memory, such as 512M or 2G
+    /// The size of the guest's memory, such as 512M or 2G
     #[arg(long, value_name = "SIZE", default_value = "256M", value_parser = mebibytes)]
     pub memory: u64,
     #[command(flatten)]
     pub devices: Devices,
-    /// Give the guest KVM's own virtual PMU
+    /// Give the guest performance counters through KVM's standard virtual PMU, which needs no
+    /// kernel patches
     #[arg(long, conflicts_with_all = ["pmu_passthrough", "nmi_passthrough"])]
     pmu: bool,
-    /// Give the guest the hardware's counters, without exits
+    /// Let the guest access the hardware's performance counters directly, without VM exits
     #[arg(long)]
     pmu_passthrough: bool,
-    /// Also deliver their interrupts without exits. For trusted guests only
+    /// Like --pmu-passthrough, and also deliver the counters' interrupts without VM exits. Use it
+    /// only for trusted guests
     #[arg(long, value_name = "WHEN", num_args = 0..=1, require_equals = true)]
     #[arg(default_missing_value = "always")]
     nmi_passthrough: Option<When>,
-    /// Give the guest only so many general and fixed counters
+    /// Limit the guest to N general-purpose and M fixed counters
     #[arg(long, value_name = "gp=N,fixed=M")]
     pmu_counters: Option<Subset>,
-    /// The MSRs that skip exits: any of counters, globals and selectors, or none
-    /// [default: counters,globals]
+    /// With passthrough, the PMU registers that the guest accesses without VM exits: a list of
+    /// counters, globals and selectors, or none [default: counters,globals]
     #[arg(long, value_name = "GROUPS")]
     pmu_msrs: Option<MsrGroups>,
-    /// Let only these events count: perf's names or raw codes, such as cycles,r20c4
+    /// Let the guest count only these events. Give perf's names or raw codes, such as cycles,r20c4
     #[arg(long, value_name = "EVENTS", value_delimiter = ',')]
     pmu_allow: Vec<Event>,
-    /// Keep these events at zero
+    /// Stop the guest from counting these events; their counters stay at zero
     #[arg(long, value_name = "EVENTS", value_delimiter = ',')]
     #[arg(conflicts_with = "pmu_allow")]
     pmu_deny: Vec<Event>,
     /// Give the guest last branch records, for perf record -b or -j
     #[arg(long)]
     pmu_lbr: bool,
-    /// Place each vCPU on the next of these host CPUs, such as 2,4-6
+    /// Pin the vCPUs to these host CPUs in order, such as 2,4-6
     #[arg(long, value_name = "CPULIST", value_delimiter = ',', value_parser = cpu_range)]
     pub pin: Vec<RangeInclusive<u16>>,
-    /// Copy a file into the program's working directory
+    /// Copy a host file into the program's working directory in the guest
     #[arg(long, value_name = "PATH", requires = "program")]
     pub file: Vec<PathBuf>,
-    /// Copy a file back from the program's working directory
+    /// When the program ends, copy this file from its working directory back to the host
     #[arg(long, value_name = "PATH", requires = "program")]
     pub out: Vec<PathBuf>,
     /// Stop the guest after this long, such as 30s or 5m, and exit with 124
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub timeout: Option<Duration>,
-    /// Print each vCPU's exits and PMU statistics when the VM ends
+    /// Print each vCPU's VM exit count and PMU statistics when the VM ends
     #[arg(long)]
     pub stats: bool,
     /// Run without the sandbox's seccomp filters
     #[arg(long)]
     pub no_seccomp: bool,
-    /// A program of the host's to run in the guest, and its arguments
+    /// The program to copy from the host and run in the guest, and its arguments
     #[arg(last = true, value_name = "PROGRAM")]
     pub program: Vec<OsString>,
 }
@@ -113,23 +116,26 @@ pub struct Run {
 #[derive(Args)]
 #[command(mut_arg("program", |program| program.required(true)))]
 pub struct Stat {
-    /// perf's names or raw codes, with :u or :k for one mode [default: the baseline's, or a summary]
+    /// The events to count, as perf's names or raw codes. Add :u or :k to count only user or kernel
+    /// mode [default: the baseline's events, or a standard set]
     #[arg(short, long, value_name = "EVENTS", value_delimiter = ',')]
     pub event: Vec<String>,
     /// Run the program this many times in the same guest, and show the spread
     #[arg(short, long, value_name = "N", default_value_t = 1)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=10_000))]
     pub repeat: u32,
-    /// Print the counts as JSON, and the program's output to standard error
+    /// Print the counts as JSON, and send the program's output to standard error
     #[arg(long)]
     pub json: bool,
-    /// Save the counts as a baseline, unless the program or a threshold fails
+    /// Save the counts as a baseline. Nothing is saved if the program fails or a count exceeds its
+    /// threshold
     #[arg(long, value_name = "PATH")]
     pub save: Option<PathBuf>,
-    /// Compare with saved counts, and exit with 123 past a threshold
+    /// Compare the counts with this baseline, and exit with 123 if one exceeds its threshold
     #[arg(long, value_name = "PATH")]
     pub baseline: Option<PathBuf>,
-    /// How much an event, by default the first, may grow [default: 1%]
+    /// How much an event's count may exceed the baseline. Without EVENT= it applies to the first
+    /// event [default: 1%]
     #[arg(long, value_name = "[EVENT=]PERCENT", value_delimiter = ',', value_parser = threshold)]
     #[arg(requires = "baseline")]
     pub threshold: Vec<Threshold>,
@@ -146,13 +152,13 @@ pub struct Threshold {
 #[derive(Args)]
 #[command(mut_arg("program", |program| program.required(true)))]
 pub struct Record {
-    /// The event to sample, as for stat. Without a PMU, use cpu-clock
+    /// The event to sample, named as for stat. If the guest has no PMU, use cpu-clock
     #[arg(short, long, default_value = "cycles")]
     pub event: String,
-    /// Samples for each second of running
+    /// How many samples to take for each second that the program runs
     #[arg(short = 'F', long, value_name = "HZ", default_value_t = 4000)]
     pub frequency: u64,
-    /// Events between two samples, in place of a frequency
+    /// Take a sample every N events, instead of at a frequency
     #[arg(short = 'c', long, value_name = "N", conflicts_with = "frequency")]
     pub period: Option<u64>,
     /// Where to write the flame graph
@@ -161,7 +167,7 @@ pub struct Record {
     /// Where to write the profile, for perf report
     #[arg(long, value_name = "PATH", default_value = "perf.data")]
     pub perf_data: PathBuf,
-    /// Also write the stacks as folded text, for speedscope and the like
+    /// Also write the stacks in folded format, for tools such as speedscope
     #[arg(long, value_name = "PATH")]
     pub folded: Option<PathBuf>,
     #[command(flatten, next_help_heading = "The guest")]
@@ -170,9 +176,9 @@ pub struct Record {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum When {
-    /// The guest needs no changes. The bare flag means this
+    /// All the time, so the guest needs no changes. This is the default
     Always,
-    /// Only between the guest's hypercalls 13 and 14
+    /// Only while the guest asks for it, with hypercall 13 to start and 14 to stop
     OnDemand,
 }
 

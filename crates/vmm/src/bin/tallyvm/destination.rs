@@ -12,7 +12,7 @@ impl Destination {
     /// It leaves the file as it is, or absent.
     pub fn new(path: &Path) -> Result<Self> {
         let destination = Self(path.into());
-        destination.explain(try_out(path))?;
+        destination.explain(check_writable(path))?;
         Ok(destination)
     }
 
@@ -32,7 +32,7 @@ impl Destination {
     }
 }
 
-fn try_out(path: &Path) -> io::Result<()> {
+fn check_writable(path: &Path) -> io::Result<()> {
     // A file that is read-only could be replaced, but is meant to stay.
     if path.is_file() {
         rustix::fs::access(path, Access::WRITE_OK)?;

@@ -1,28 +1,32 @@
 //! The flags of `tallyvm run` for disks, networks and vsock.
 
 use std::error::Error;
-use std::ffi::{CString, OsStr, OsString};
+use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixDatagram;
 use std::path::PathBuf;
 
 use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
+use rustix::net::netdevice::name_to_index;
 use tallyvm::{ConfigBuilder, Drive, Interface, Ipv4Settings, Vm, Vsock};
 
 #[derive(Args)]
 pub struct Devices {
-    /// The disk image that holds the root file system; read-only with ,ro
+    /// The disk image that holds the root file system. Add ,ro to make it read-only
     #[arg(long, value_name = "PATH[,ro]", value_parser = OsStringValueParser::new().map(image))]
     rootfs: Option<Image>,
-    /// One more disk: /dev/vda and onward, after the root
+    /// Add a disk image. Disks appear as /dev/vda, /dev/vdb and so on, with the root disk first
     #[arg(long, value_name = "PATH[,ro]", value_parser = OsStringValueParser::new().map(image))]
     disk: Vec<Image>,
-    /// A network interface on a tap: eth0 and onward. Options are mac=, mtu= and, with a program,
-    /// ip=ADDRESS/PREFIX and gateway=
+    /// Add a network interface that uses this tap device. Interfaces appear as eth0, eth1 and so
+    /// on. The options are mac= and mtu=, and when you run a program, also ip=ADDRESS/PREFIX and
+    /// gateway=
     #[arg(long, value_name = "TAP[,OPTIONS]", value_parser = interface)]
     net: Vec<Interface>,
-    /// Join the guest's vsock to Unix sockets at PATH and PATH_PORT, as Firecracker does
+    /// Connect the guest's vsock to Unix sockets, as Firecracker does. The host connects to PATH,
+    /// and the guest's connections go to PATH_PORT
     #[arg(long, value_name = "PATH[,cid=N]", value_parser = vsock)]
     vsock: Option<Vsock>,
 }
@@ -42,10 +46,8 @@ impl Devices {
 
     /// A notice for each tap that does not exist, which starting the VM will make if it may.
     pub fn new_taps(&self) -> Vec<String> {
-        let exists = |name| {
-            // SAFETY: the string is terminated, and outlives the call.
-            CString::new(name).is_ok_and(|name| unsafe { libc::if_nametoindex(name.as_ptr()) } != 0)
-        };
+        let exists =
+            |name| UnixDatagram::unbound().is_ok_and(|socket| name_to_index(socket, name).is_ok());
         let taps = self.net.iter().map(|interface| interface.tap.as_str());
         let notice = |tap| {
             format!("there was no {tap}, so this VM has made it; it is down, with no address")

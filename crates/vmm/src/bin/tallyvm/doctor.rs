@@ -7,9 +7,10 @@ use tallyvm::pmu::nmi::host::{Finding, Verdict};
 use tallyvm::pmu::{self, Counters, Filter, Mode, MsrGroups, Plan, Policy, Refusal, Request};
 use tallyvm::{Error, Result};
 
+use crate::exit_code::FAILED;
+use crate::notify::notify;
 use crate::remedy::{for_finding, with_flags};
 use crate::streams::Blocking;
-use crate::{FAILED, notify};
 
 /// Each mode, with its name in the JSON report and its flag.
 const MODES: [(Mode, &str, &str); 4] = [

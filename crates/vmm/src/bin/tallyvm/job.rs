@@ -8,9 +8,11 @@ use std::sync::atomic::Ordering;
 
 use tallyvm::{Command, Output, Result, Vm};
 
+use crate::exit_code::FAILED;
+use crate::notify::notify;
+use crate::remedy;
 use crate::streams::{Blocking, Stdin};
 use crate::supervisor::Progress;
-use crate::{FAILED, notify, remedy};
 
 pub struct Job {
     pub vm: Arc<Vm>,

@@ -10,11 +10,13 @@ use tallyvm::sandbox::Role;
 use tallyvm::{Command, Config, Error, InstalledKernel, Result, Vm, VmBuilder};
 
 use crate::args::Run;
+use crate::exit_code::{TIMED_OUT, fail};
 use crate::job::Job;
-use crate::overlap::{self, Written};
+use crate::notify::notify;
+use crate::overlap::{self, OutputPath};
 use crate::streams::Stdin;
 use crate::supervisor::{Cause, Progress, Purpose, Supervisor};
-use crate::{TIMED_OUT, fail, notify, statistics, terminal};
+use crate::{statistics, terminal};
 
 const DISK_PATIENCE: Duration = Duration::from_secs(10);
 
@@ -24,7 +26,7 @@ pub struct Plan<'a> {
     pub purpose: Purpose,
     pub runs: u32,
     /// The files that the subcommand itself writes.
-    pub results: Vec<Written<'a>>,
+    pub results: Vec<OutputPath<'a>>,
     /// A file that it has read.
     pub input: Option<&'a Path>,
 }
@@ -121,9 +123,9 @@ pub fn with_program(
 }
 
 /// A file may make the round trip, for the program to change it.
-fn copied_back<'a>(arguments: &'a Run, path: &'a Path) -> Written<'a> {
+fn copied_back<'a>(arguments: &'a Run, path: &'a Path) -> OutputPath<'a> {
     let files = arguments.file.iter().map(PathBuf::as_path);
-    Written {
+    OutputPath {
         flag: "--out",
         path,
         may_replace: files

@@ -2,9 +2,11 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 
-use crate::{FAILED, terminal};
+use crate::exit_code::FAILED;
+use crate::terminal;
 
-/// A write past the limit on a file's size then fails, and is reported as any other.
+/// Makes a write past the limit on a file's size fail like any other, instead of killing the
+/// process. A log that reaches the jailer's limit then loses lines, not the VM.
 pub fn survive_file_size_limit() {
     // SAFETY: no handler is installed.
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };

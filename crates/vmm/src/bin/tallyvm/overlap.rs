@@ -10,14 +10,14 @@ use tallyvm::{Error, Result};
 const MAX_LINKS: usize = 40;
 
 /// A file that the command writes.
-pub struct Written<'a> {
+pub struct OutputPath<'a> {
     pub flag: &'static str,
     pub path: &'a Path,
     /// The inputs that it is meant to replace, if it names one.
     pub may_replace: Vec<&'a Path>,
 }
 
-impl<'a> Written<'a> {
+impl<'a> OutputPath<'a> {
     pub fn new(flag: &'static str, path: &'a Path) -> Self {
         Self {
             flag,
@@ -34,7 +34,7 @@ enum Identity {
     New(PathBuf),
 }
 
-pub fn check(outputs: &[Written<'_>], inputs: &[&Path]) -> Result<()> {
+pub fn check(outputs: &[OutputPath<'_>], inputs: &[&Path]) -> Result<()> {
     for (index, output) in outputs.iter().enumerate() {
         let Some(own) = identity(output.path) else {
             continue;
@@ -48,7 +48,7 @@ pub fn check(outputs: &[Written<'_>], inputs: &[&Path]) -> Result<()> {
             )))
         };
         // To name one output twice does no harm.
-        let is_other = |it: &&Written<'_>| (it.flag, it.path) != (output.flag, output.path);
+        let is_other = |it: &&OutputPath<'_>| (it.flag, it.path) != (output.flag, output.path);
         let mut earlier = outputs[..index].iter().filter(is_other);
         if let Some(other) = earlier.find(|it| is_same(it.path)) {
             return refuse(format!("{} {}", other.flag, other.path.display()));
@@ -102,8 +102,8 @@ mod tests {
         ] {
             let (first, second) = (path(first), path(second));
             let outputs = [
-                Written::new("--first", &first),
-                Written::new("--second", &second),
+                OutputPath::new("--first", &first),
+                OutputPath::new("--second", &second),
             ];
             match check(&outputs, &[&path("input")]) {
                 Ok(()) => assert_eq!(words, ""),

@@ -6,10 +6,12 @@ use tallyvm::{Profile, Result, Sampling, Vm};
 
 use crate::args::Record;
 use crate::destination::Destination;
+use crate::exit_code::FAILED;
 use crate::launch::{self, Plan};
-use crate::overlap::Written;
+use crate::notify::notify;
+use crate::overlap::OutputPath;
+use crate::streams;
 use crate::supervisor::Purpose;
-use crate::{FAILED, notify, streams};
 
 struct Files {
     flame_graph: Destination,
@@ -36,11 +38,11 @@ pub fn run(arguments: &Record) -> Result<u8> {
     let may_be_filtered = command.needs_pmu() && arguments.run.pmu_request().filter.is_some();
     let mut plan = Plan::new(command, Purpose::Measurement);
     plan.results = vec![
-        Written::new("--output", &arguments.output),
-        Written::new("--perf-data", &arguments.perf_data),
+        OutputPath::new("--output", &arguments.output),
+        OutputPath::new("--perf-data", &arguments.perf_data),
     ];
     plan.results
-        .extend(folded.map(|path| Written::new("--folded", path)));
+        .extend(folded.map(|path| OutputPath::new("--folded", path)));
 
     launch::with_program(&arguments.run, plan, move |job| {
         let (code, output) = job.run(io::stdout())?;

@@ -1,14 +1,12 @@
-//! Words the libraries' remedies, which name no setting, in the terms that the user has typed: the
-//! command's flags, or the keys of Firecracker's interface.
+//! Turns errors into messages. The libraries' remedies name no setting, so this adds the names that
+//! the user would type: the command's flags, or the keys of Firecracker's interface.
 
 use tallyvm::Error;
 use tallyvm::pmu::nmi::host::Finding;
 use tallyvm::pmu::{self, NoLbr, Refusal};
 
-use crate::describe;
-
 /// How the user asks for the PMU's settings.
-struct Names {
+struct SettingNames {
     pmu: &'static str,
     passthrough: &'static str,
     counters: &'static str,
@@ -17,7 +15,7 @@ struct Names {
     count: fn(&str, u8) -> String,
 }
 
-const FLAGS: Names = Names {
+const FLAGS: SettingNames = SettingNames {
     pmu: "--pmu",
     passthrough: "--pmu-passthrough",
     counters: "--pmu-counters",
@@ -25,7 +23,7 @@ const FLAGS: Names = Names {
     count: |kind, count| format!("{kind}={count}"),
 };
 
-const KEYS: Names = Names {
+const KEYS: SettingNames = SettingNames {
     pmu: r#""mode": "pmu""#,
     passthrough: r#""mode": "pmu-passthrough""#,
     counters: r#""counters""#,
@@ -35,7 +33,7 @@ const KEYS: Names = Names {
 
 /// The whole message, for `run` and the other subcommands.
 pub fn with_flags(error: &Error) -> String {
-    let message = FLAGS.word(error);
+    let message = FLAGS.message(error);
     match error {
         _ if error.is_out_of_memory() => format!("{message} (--memory)"),
         Error::CannotCount { .. } => {
@@ -50,7 +48,7 @@ pub fn with_flags(error: &Error) -> String {
 
 /// The whole message, for the API and for config files.
 pub fn with_keys(error: &Error) -> String {
-    KEYS.word(error)
+    KEYS.message(error)
 }
 
 /// Only the remedy, for `doctor`.
@@ -58,18 +56,30 @@ pub fn for_finding(finding: &Finding) -> String {
     FLAGS.for_finding(finding)
 }
 
-impl Names {
-    fn word(&self, error: &Error) -> String {
+/// The error's message, followed by each of its causes that the message does not already quote.
+pub fn describe(error: &dyn std::error::Error) -> String {
+    let mut message = error.to_string();
+    for cause in std::iter::successors(error.source(), |cause| cause.source()) {
+        let cause = cause.to_string();
+        if !message.contains(&cause) {
+            message = format!("{message}: {cause}");
+        }
+    }
+    message
+}
+
+impl SettingNames {
+    fn message(&self, error: &Error) -> String {
         let message = describe(error);
         match error {
             // Both interfaces have this flag.
             Error::Sandbox(_) => format!("{message} (--no-seccomp)"),
-            Error::Pmu(pmu::Error::Refused(refusal)) => self.word_refusal(refusal, message),
+            Error::Pmu(pmu::Error::Refused(refusal)) => self.refusal_message(refusal, message),
             _ => message,
         }
     }
 
-    fn word_refusal(&self, refusal: &Refusal, mut message: String) -> String {
+    fn refusal_message(&self, refusal: &Refusal, mut message: String) -> String {
         if let Refusal::UnfitForNmis(verdict) = refusal {
             for finding in verdict.findings() {
                 message = message.replace(&finding.remedy(), &self.for_finding(finding));
@@ -136,6 +146,23 @@ mod tests {
     use tallyvm::pmu::nmi::host::Facts;
 
     use super::*;
+
+    #[test]
+    fn each_cause_is_given_once() {
+        #[derive(Debug, thiserror::Error)]
+        #[error("{0}")]
+        struct Failure(&'static str, #[source] std::io::Error);
+
+        for (message, expected) in [
+            ("cannot write", "cannot write: disk full"),
+            ("cannot write: disk full", "cannot write: disk full"),
+            ("disk full; free some", "disk full; free some"),
+        ] {
+            let failure = || Failure(message, std::io::Error::other("disk full"));
+            assert_eq!(describe(&failure()), expected);
+            assert_eq!(tallyvm_api::Fault::from(failure()).to_string(), expected);
+        }
+    }
 
     #[test]
     fn the_library_names_no_setting_and_each_interface_names_its_own() {

@@ -6,11 +6,12 @@ use std::os::fd::{AsFd, OwnedFd};
 use tallyvm::{Error, Exit, Result, Vm};
 
 use crate::args::Run;
+use crate::exit_code::FAILED;
 use crate::launch::{self, Plan};
+use crate::notify::notify;
 use crate::streams::{self, Blocking};
 use crate::supervisor::Purpose;
 use crate::terminal::RawMode;
-use crate::{FAILED, notify};
 
 /// Returns the exit code.
 pub fn run(arguments: &Run) -> Result<u8> {

@@ -2,7 +2,8 @@
 
 use tallyvm::Vm;
 
-use crate::{describe, notify};
+use crate::notify::notify;
+use crate::remedy::describe;
 
 /// Prints a line for each vCPU, with KVM's own name for each count.
 pub fn print(vm: &Vm) {

@@ -12,8 +12,9 @@ use std::{panic, thread};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use tallyvm::{Error, Result, Signaller};
 
+use crate::exit_code::TIMED_OUT;
+use crate::notify::notify;
 use crate::signals::{self, HeldSignals};
-use crate::{TIMED_OUT, notify};
 
 /// `timeout` and `sudo` can each pass one signal on twice.
 const ECHO: Duration = Duration::from_secs(1);

@@ -1,11 +1,14 @@
 //! Lends the terminal to the guest, and takes it back however the process ends.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::OnceLock;
 use std::{mem, ptr};
 
+use libc::siginfo_t;
 use rustix::termios::{self, LocalModes, OptionalActions, SpecialCodeIndex, Termios};
+
+type Handler = unsafe extern "C" fn(c_int, *mut siginfo_t, *mut c_void);
 
 const CONTROL_RIGHT_BRACKET: u8 = 0x1d;
 
@@ -71,30 +74,60 @@ fn fatal_signals() -> impl Iterator<Item = c_int> {
 
 /// Has `signal` restore the terminal, if it was taken, and end the process.
 pub fn restore_on(signal: c_int) {
-    extern "C" fn restore_and_die(signal: c_int) {
-        restore();
-        if rustix::process::getpid().is_init() {
-            // SAFETY: `_exit` is async-signal-safe. The first process is immune to `raise`.
-            unsafe { libc::_exit(128 + signal) };
-        }
-        // SAFETY: `raise` is async-signal-safe. The default action is back, so the process ends.
-        unsafe { libc::raise(signal) };
-    }
+    let handler = restore_and_die as Handler as usize;
     // SAFETY: zeros are a valid `sigaction`, and the handler makes only async-signal-safe calls.
+    // An action with `SA_SIGINFO` holds a `Handler`, unless it is to ignore or the default.
     unsafe {
         let mut action: libc::sigaction = mem::zeroed();
         libc::sigaction(signal, ptr::null(), &mut action);
         // As under `nohup`, what is ignored stays ignored.
-        if action.sa_sigaction != libc::SIG_IGN {
-            action.sa_sigaction = restore_and_die as *const () as usize;
-            action.sa_flags = libc::SA_RESETHAND | libc::SA_ONSTACK;
-            libc::sigaction(signal, &action, ptr::null_mut());
+        if [libc::SIG_IGN, handler].contains(&action.sa_sigaction) {
+            return;
         }
+        if let Some(slot) = overflow_handler(signal)
+            && action.sa_sigaction != libc::SIG_DFL
+            && action.sa_flags & libc::SA_SIGINFO != 0
+        {
+            _ = slot.set(mem::transmute::<usize, Handler>(action.sa_sigaction));
+        }
+        action.sa_sigaction = handler;
+        action.sa_flags = libc::SA_SIGINFO | libc::SA_RESETHAND | libc::SA_ONSTACK;
+        libc::sigaction(signal, &action, ptr::null_mut());
     }
+}
+
+/// Where to keep the handler with which Rust's runtime reports a stack overflow.
+fn overflow_handler(signal: c_int) -> Option<&'static OnceLock<Handler>> {
+    static ON_SIGSEGV: OnceLock<Handler> = OnceLock::new();
+    static ON_SIGBUS: OnceLock<Handler> = OnceLock::new();
+    match signal {
+        libc::SIGSEGV => Some(&ON_SIGSEGV),
+        libc::SIGBUS => Some(&ON_SIGBUS),
+        _ => None,
+    }
+}
+
+unsafe extern "C" fn restore_and_die(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
+    restore();
+    if let Some(handler) = overflow_handler(signal).and_then(OnceLock::get) {
+        // SAFETY: these are the kernel's arguments. The handler returns unless a stack overflowed.
+        unsafe { handler(signal, info, context) };
+    }
+    if rustix::process::getpid().is_init() {
+        // SAFETY: `_exit` is async-signal-safe. The first process is immune to `raise`.
+        unsafe { libc::_exit(128 + signal) };
+    }
+    // SAFETY: `raise` is async-signal-safe. The default action is back, so the process ends.
+    unsafe { libc::raise(signal) };
 }
 
 #[cfg(test)]
 mod tests {
+    use std::hint::black_box;
+    use std::process::Command;
+    use std::{env, thread};
+
+    use rustix::process::{DumpableBehavior, set_dumpable_behavior};
     use rustix::pty::{self, OpenptFlags};
     use tallyvm::sandbox::{Role, confine};
 
@@ -114,8 +147,34 @@ mod tests {
             let _raw = RawMode::enter(terminal.try_clone().unwrap());
             std::panic::resume_unwind(Box::new(settings()));
         };
-        let panic = std::thread::scope(|scope| scope.spawn(owner).join());
+        let panic = thread::scope(|scope| scope.spawn(owner).join());
         assert_ne!(*panic.unwrap_err().downcast::<String>().unwrap(), before);
         assert_eq!(settings(), before);
+    }
+
+    fn recurse(depth: u64) -> u64 {
+        match black_box(depth) {
+            u64::MAX => 0,
+            _ => black_box(recurse(depth + 1)),
+        }
+    }
+
+    #[test]
+    fn a_stack_overflow_in_the_sandbox_is_still_reported() {
+        const IS_CHILD: &str = "TALLYVM_TEST_OVERFLOW";
+        if env::var_os(IS_CHILD).is_some() {
+            set_dumpable_behavior(DumpableBehavior::NotDumpable).unwrap();
+            fatal_signals().for_each(restore_on);
+            confine(&[Role::Runner]).unwrap();
+            thread::spawn(|| recurse(0)).join().unwrap();
+        }
+        let output = Command::new(env::current_exe().unwrap())
+            .args(["--exact", thread::current().name().unwrap()])
+            .env(IS_CHILD, "1")
+            .output()
+            .unwrap();
+        let report = String::from_utf8_lossy(&output.stderr);
+        assert!(report.contains("has overflowed its stack"), "{output:?}");
+        assert!(!output.status.success());
     }
 }

@@ -18,9 +18,9 @@ pub struct Counts {
 }
 
 /// Drops what its file cannot take at once.
-pub struct Lossy(pub Box<dyn Write + Send>, pub Arc<Counts>);
+pub struct LossyWriter(pub Box<dyn Write + Send>, pub Arc<Counts>);
 
-impl Write for Lossy {
+impl Write for LossyWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let written = self.0.write(bytes).unwrap_or(0);
         self.1.written.fetch_add(written as u64, Relaxed);

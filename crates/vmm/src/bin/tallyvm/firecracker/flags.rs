@@ -7,9 +7,9 @@ use std::path::PathBuf;
 use clap::{CommandFactory, FromArgMatches, Parser};
 use tallyvm_api::log::Level;
 use tallyvm_api::model::{Logger, MetricsOutput};
-use tallyvm_api::{At, Fault, Lack, Setting};
+use tallyvm_api::{At, Fault, Setting, Unsupported};
 
-/// Stand in for Firecracker: serve its API, or boot from its config file
+/// Run in place of Firecracker: serve its API, or boot from its config file
 #[derive(Parser)]
 #[command(name = "tallyvm")]
 #[group(skip)]
@@ -20,23 +20,23 @@ pub struct Flags {
     /// Boot the VM that this JSON file describes
     #[arg(long, value_name = "PATH")]
     pub config_file: Option<PathBuf>,
-    /// Create no socket
+    /// Do not create the API's socket
     #[arg(long, requires = "config_file")]
     pub no_api: bool,
     /// The VM's name in the log, the metrics and the API
     #[arg(long, default_value = "anonymous-instance", value_parser = instance_id)]
     #[arg(allow_hyphen_values = true)]
     pub id: String,
-    /// Run without the sandbox
+    /// Run without the sandbox's seccomp filters
     #[arg(long)]
     pub no_seccomp: bool,
     /// Log to this file or FIFO, in place of standard output
     #[arg(long, value_name = "PATH")]
     log_path: Option<PathBuf>,
-    /// Off, Error, Warning, Info, Debug or Trace [default: Info]
+    /// The log level: Off, Error, Warning, Info, Debug or Trace [default: Info]
     #[arg(long)]
     level: Option<Level>,
-    /// Log only the modules whose names start so
+    /// Log only the modules whose names start with this prefix
     #[arg(long, value_name = "PREFIX")]
     module: Option<String>,
     /// Put the level in each line of the log
@@ -51,16 +51,16 @@ pub struct Flags {
     /// Log the time at which the guest says that it has booted
     #[arg(long)]
     pub boot_timer: bool,
-    /// The largest body of a request
+    /// The largest request body that the API accepts
     #[arg(long, value_name = "BYTES", default_value = "51200")]
     pub http_api_max_payload_size: usize,
-    /// From the jailer, for the metrics: the monotonic clock when it started
+    /// The monotonic time at which the jailer started. The jailer sets this, for the metrics
     #[arg(long, value_name = "N")]
     pub start_time_us: Option<u64>,
-    /// From the jailer, for the metrics: this process's CPU time so far
+    /// The CPU time that this process has used so far. The jailer sets this, for the metrics
     #[arg(long, value_name = "N")]
     pub start_time_cpu_us: Option<u64>,
-    /// From the jailer, for the metrics: its own CPU time
+    /// The CPU time that the jailer has used. The jailer sets this, for the metrics
     #[arg(long, value_name = "N")]
     pub parent_cpu_time_us: Option<u64>,
     /// Print the version of Firecracker's interface, and tallyvm's
@@ -92,17 +92,17 @@ impl Flags {
         Self::from_arg_matches_mut(&mut ManuallyDrop::new(matches))
     }
 
-    pub fn refuse_what_we_lack(&self) -> Result<(), Fault> {
-        let refuse = |is_given, flag, lack: Lack| match is_given {
-            true => Err(lack).at(flag),
+    pub fn reject_unsupported(&self) -> Result<(), Fault> {
+        let refuse = |is_given, flag, unsupported: Unsupported| match is_given {
+            true => Err(unsupported).at(flag),
             false => Ok(()),
         };
-        refuse(self.enable_pci, "--enable-pci", Lack::Pci)?;
-        refuse(self.metadata.is_some(), "--metadata", Lack::Mmds)?;
+        refuse(self.enable_pci, "--enable-pci", Unsupported::Pci)?;
+        refuse(self.metadata.is_some(), "--metadata", Unsupported::Mmds)?;
         let limits_mmds = self.mmds_size_limit.is_some();
-        refuse(limits_mmds, "--mmds-size-limit", Lack::Mmds)?;
+        refuse(limits_mmds, "--mmds-size-limit", Unsupported::Mmds)?;
         let has_filter = self.seccomp_filter.is_some();
-        refuse(has_filter, "--seccomp-filter", Lack::SeccompFilter)
+        refuse(has_filter, "--seccomp-filter", Unsupported::SeccompFilter)
     }
 
     /// The flags that do what requests can.

@@ -15,11 +15,11 @@ use tallyvm::{Cache, Exit, Vm, VmBuilder};
 use tallyvm_api::log::{Level, MACHINE, PROCESS};
 use tallyvm_api::model::{Drive, IoEngine, LoadSnapshot};
 use tallyvm_api::{
-    Answer, At, Call, FIRECRACKER_VERSION, Fault, Lack, Query, Reply, Request, Setting, Settings,
-    open_output,
+    Answer, At, Call, FIRECRACKER_VERSION, Fault, Query, Reply, Request, Setting, Settings,
+    Unsupported, open_output,
 };
 
-use super::console::{self, Lossy};
+use super::console::{self, LossyWriter};
 use super::flags::Flags;
 use super::jobs::Jobs;
 use super::reporter::Reporter;
@@ -110,12 +110,12 @@ impl<'a> Instance<'a> {
         {
             return Answer::Later(live.jobs.submit(request, update.clone()));
         }
-        let reply = call.and_then(|call| self.carry_out(call));
+        let reply = call.and_then(|call| self.execute(call));
         self.reporter.log_reply(request, &reply);
         Answer::Now(reply)
     }
 
-    fn carry_out(&mut self, call: Call) -> Reply {
+    fn execute(&mut self, call: Call) -> Reply {
         match (call, &self.live) {
             (Call::Get(query), _) => self.get(query),
             (Call::Set(setting), None) => self.set(setting).map(|()| None),
@@ -129,7 +129,7 @@ impl<'a> Instance<'a> {
                 &mut self.reporter,
             ),
             (Call::Set(Setting::Drive(_) | Setting::Interface(_)), Some(_)) => {
-                Err(Lack::Hotplug.into())
+                Err(Unsupported::Hotplug.into())
             }
             (Call::Set(_) | Call::Start | Call::Load(_), Some(_)) => Err(Fault::new(
                 "this is not supported after starting the microVM; send it before InstanceStart",
@@ -173,7 +173,7 @@ impl<'a> Instance<'a> {
                 self.metrics_path = Some(output.metrics_path);
             }
             Setting::Serial(serial) if serial.rate_limiter.is_some() => {
-                return Err(Lack::SerialRateLimit).at("rate_limiter");
+                return Err(Unsupported::SerialRateLimit).at("rate_limiter");
             }
             Setting::Serial(serial) => self.serial_path = serial.serial_out_path,
             _ => {
@@ -223,7 +223,7 @@ impl<'a> Instance<'a> {
             Some(path) => output = Box::new(open_output(path).at("serial.serial_out_path")?),
             None => input = console::input()?,
         }
-        let output = Lossy(output, Arc::clone(&self.reporter.console));
+        let output = LossyWriter(output, Arc::clone(&self.reporter.console));
         let mut builder = builder.console_output(output);
         if let Some(input) = &input {
             builder = builder.console_input(input.try_clone()?);

@@ -70,7 +70,7 @@ impl Jobs {
 
     /// Whether `update` is slow itself, or must come after one that is.
     pub fn is_needed_for(&self, update: &Update) -> bool {
-        live::is_slow(update) || self.obstacle(update).is_some()
+        live::is_slow(update) || self.conflicting_job(update).is_some()
     }
 
     /// Whether a running machine has been asked to pause, which may yet fail.
@@ -106,13 +106,13 @@ impl Jobs {
             self.collect(running, vm, settings, reporter);
         }
         for mut job in mem::take(&mut self.waiting) {
-            match self.obstacle(&job.update) {
+            match self.conflicting_job(&job.update) {
                 None => self.start(job, vm, settings, reporter),
-                Some(obstacle) if job.time_left().is_zero() => {
+                Some(conflicting_job) if job.time_left().is_zero() => {
                     let fault = Fault::new(format_args!(
                         "this has waited {PATIENCE:?} for {}, which is still under way; check that \
                          the host's disks respond, and try again",
-                        obstacle.request
+                        conflicting_job.request
                     ));
                     job.answer(Err(fault), reporter);
                 }
@@ -203,7 +203,7 @@ impl Jobs {
     }
 
     /// A job that has to be done before `update`.
-    fn obstacle(&self, update: &Update) -> Option<&Job> {
+    fn conflicting_job(&self, update: &Update) -> Option<&Job> {
         let running = self.running.iter().map(|running| &running.job);
         let mut jobs = running.chain(&self.waiting);
         jobs.find(|job| must_take_turns(&job.update, update))

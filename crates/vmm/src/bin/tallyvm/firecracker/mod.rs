@@ -24,8 +24,9 @@ use tallyvm::{Exit, Snapshot};
 use tallyvm_api::log::{Level, PROCESS, one_line};
 use tallyvm_api::{At, ConfigFile, FIRECRACKER_VERSION, Fault, Server};
 
+use crate::notify::notify;
 use crate::streams::Blocking;
-use crate::{notify, terminal};
+use crate::terminal;
 use flags::Flags;
 use instance::{End, Instance};
 
@@ -37,7 +38,7 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// Whether the command line is Firecracker's: it starts with a flag that is not ours, or the
 /// program has Firecracker's name and is given none of our commands.
-pub fn is_meant() -> bool {
+pub fn is_requested() -> bool {
     let mut arguments = env::args_os();
     let program = arguments.next().unwrap_or_default();
     let name = Path::new(&program).file_name().unwrap_or_default();
@@ -78,7 +79,7 @@ pub fn main() -> u8 {
             FAILED
         };
     }
-    if let Err(fault) = flags.refuse_what_we_lack() {
+    if let Err(fault) = flags.reject_unsupported() {
         notify(fault);
         return BAD_FLAGS;
     }
@@ -177,9 +178,6 @@ fn bind(flags: &Flags) -> Result<Server, Fault> {
 }
 
 fn set_up_signals() {
-    // A log that reaches the jailer's limit on file size loses lines, not the VM.
-    // SAFETY: no handler is installed.
-    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
     // The first process of a PID namespace gets only the signals that it handles.
     if rustix::process::getpid().is_init() {
         terminal::restore_on(libc::SIGTERM);

@@ -30,7 +30,7 @@ const SIGNALS: [c_int; 11] = [
 
 /// A further signal that comes this much later ends the process at once. One that comes sooner is
 /// likely part of the same request: `timeout` signals both its child and the child's group.
-const IMPATIENCE_MS: i64 = 1000;
+const FORCE_EXIT_AFTER_MS: i64 = 1000;
 
 static EVENT: OnceLock<OwnedFd> = OnceLock::new();
 static IS_CATCHING: AtomicBool = AtomicBool::new(false);
@@ -135,7 +135,7 @@ impl Drop for Blocked {
 extern "C" fn note(signal: c_int) {
     let now = now_ms();
     let first = CAUGHT_AT_MS.fetch_min(now, SeqCst).min(now);
-    if now - first >= IMPATIENCE_MS {
+    if now - first >= FORCE_EXIT_AFTER_MS {
         die(signal);
     }
     _ = CAUGHT.compare_exchange(0, signal, SeqCst, SeqCst);

@@ -9,7 +9,7 @@ use tallyvm_api::model::{
     self, BackendType, CacheType, CreateSnapshot, LoadSnapshot, MsrGroup, NmiPolicy, PmuMode,
     SnapshotPages, SnapshotType,
 };
-use tallyvm_api::{At, Fault, Lack, Setting, Settings};
+use tallyvm_api::{At, Fault, Setting, Settings, Unsupported};
 
 pub fn create(vm: &Vm, request: &CreateSnapshot, own_files: &[PathBuf]) -> Result<(), Fault> {
     if !vm.is_paused() {
@@ -53,14 +53,14 @@ pub fn latency_names(request: &CreateSnapshot) -> [&'static str; 2] {
 pub fn open(request: &LoadSnapshot) -> Result<Snapshot, Fault> {
     let memory = match (&request.mem_backend, &request.mem_file_path) {
         (Some(backend), None) if backend.backend_type == BackendType::Uffd => {
-            return Err(Lack::Uffd).at("mem_backend.backend_type");
+            return Err(Unsupported::Uffd).at("mem_backend.backend_type");
         }
         (Some(backend), None) => &backend.backend_path,
         (None, Some(path)) => path,
         _ => return Err(Fault::new("give either mem_backend or mem_file_path")),
     };
     if request.huge_pages == SnapshotPages::Hugetlbfs {
-        return Err(Lack::Hugetlbfs).at("huge_pages");
+        return Err(Unsupported::Hugetlbfs).at("huge_pages");
     }
     let mut snapshot = Snapshot::open(&request.snapshot_path, memory)?
         .track_dirty_pages(request.track_dirty_pages || request.enable_diff_snapshots);

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tallyvm::pmu::{Event, Filter, Mode, MsrGroups, Policy, Request};
 use tallyvm::{Cache, Config, ConfigBuilder, DEFAULT_BOOT_ARGS, Error, RateLimit, TokenBucket};
 use tallyvm_api::model::{self, CacheType, HugePages, MsrGroup, NmiPolicy, PmuMode};
-use tallyvm_api::{At, Fault, Lack, Setting, Settings};
+use tallyvm_api::{At, Fault, Setting, Settings, Unsupported};
 
 use crate::remedy;
 
@@ -114,10 +114,10 @@ fn check_readable(path: &Path) -> Result<(), Fault> {
 
 fn machine(builder: ConfigBuilder, machine: &model::Machine) -> Result<ConfigBuilder, Fault> {
     if machine.cpu_template.is_some() {
-        return Err(Lack::CpuTemplates).at("cpu_template");
+        return Err(Unsupported::CpuTemplates).at("cpu_template");
     }
     if machine.huge_pages == HugePages::Hugetlbfs {
-        return Err(Lack::Hugetlbfs).at("huge_pages");
+        return Err(Unsupported::Hugetlbfs).at("huge_pages");
     }
     if machine.mem_size_mib == 0 {
         return Err(Fault::new("a guest needs memory; give 128, say").at("mem_size_mib"));
@@ -133,7 +133,7 @@ fn machine(builder: ConfigBuilder, machine: &model::Machine) -> Result<ConfigBui
 
 fn drive(settings: &model::Drive) -> Result<tallyvm::Drive, Fault> {
     if settings.socket.is_some() {
-        return Err(Lack::VhostUser).at("socket");
+        return Err(Unsupported::VhostUser).at("socket");
     }
     let path = (settings.path_on_host.as_ref())
         .ok_or_else(|| Fault::new("missing field `path_on_host`"))?;
@@ -166,7 +166,7 @@ fn vsock(settings: &model::Vsock) -> tallyvm::Vsock {
 
 fn balloon(settings: &model::Balloon) -> Result<tallyvm::Balloon, Fault> {
     if settings.free_page_hinting {
-        return Err(Lack::FreePageHinting).at("free_page_hinting");
+        return Err(Unsupported::FreePageHinting).at("free_page_hinting");
     }
     let seconds = settings.stats_polling_interval_s;
     let mut balloon = tallyvm::Balloon::default();

@@ -11,12 +11,13 @@ use tallyvm::{Error, Result};
 
 use crate::args::Stat;
 use crate::destination::Destination;
+use crate::exit_code::{FAILED, REGRESSED};
 use crate::job::Job;
 use crate::launch::{self, Plan};
-use crate::overlap::Written;
+use crate::notify::notify;
+use crate::overlap::OutputPath;
 use crate::streams::{self, Blocking};
 use crate::supervisor::Purpose;
-use crate::{FAILED, REGRESSED, notify};
 use gate::Gate;
 use platform::Platform;
 use report::Report;
@@ -65,17 +66,17 @@ pub fn run(arguments: &Stat) -> Result<u8> {
     let command = command.merge_stderr(arguments.json || streams::outputs_are_one_file());
     let mut plan = Plan::new(command, Purpose::Measurement);
     plan.runs = arguments.repeat;
-    plan.results.extend(save_path.map(|path| Written {
+    plan.results.extend(save_path.map(|path| OutputPath {
         flag: "--save",
         path,
         may_replace: baseline_path.into_iter().collect(),
     }));
     plan.input = baseline_path;
-    launch::with_program(&arguments.run, plan, |job| measurement.carry_out(job))
+    launch::with_program(&arguments.run, plan, |job| measurement.execute(job))
 }
 
 impl Measurement {
-    fn carry_out(mut self, job: &mut Job) -> Result<u8> {
+    fn execute(mut self, job: &mut Job) -> Result<u8> {
         self.measure(job)?;
         // A run that was cancelled during the boot has nothing to show, and no guest to ask.
         if self.report.runs == 0 {

@@ -4,9 +4,9 @@ use std::process::Child;
 
 /// Kills its child when dropped.
 #[derive(Debug)]
-pub struct Running(pub Child);
+pub struct KillOnDrop(pub Child);
 
-impl Drop for Running {
+impl Drop for KillOnDrop {
     fn drop(&mut self) {
         let _ = self.0.kill();
         let _ = self.0.wait();
