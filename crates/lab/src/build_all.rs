@@ -1,23 +1,28 @@
 //! `cargo lab build`.
 
 use anyhow::Result;
-use clap::ValueEnum;
 
-use crate::{HostKind, Lab, packages};
+use crate::{Lab, Variant, packages};
 
 impl Lab {
     /// Builds everything that a run on any host but the debug host needs.
     pub fn build_all(&self) -> Result<()> {
+        self.build_for_ci()?;
+        self.selftests()?;
+        self.kernel(Variant::Modules)?;
+        Ok(())
+    }
+
+    /// Gets and builds only what the tests need that are not left to `cargo lab check-all`.
+    pub fn build_for_ci(&self) -> Result<()> {
         packages::require(
             &self.cache,
             &[packages::BUILD, packages::RUN, packages::QEMU].concat(),
         )?;
         self.bochs()?;
         self.programs()?;
-        self.selftests()?;
-        let hosts = HostKind::value_variants().iter();
-        for host in hosts.filter(|host| **host != HostKind::Debug) {
-            self.kernel(host.kernel())?;
+        for variant in [Variant::Stock, Variant::Patched, Variant::Switchable] {
+            self.kernel(variant)?;
         }
         Ok(())
     }

@@ -1,15 +1,11 @@
 //! `cargo lab debug-tests`: the guest tests, with the debug host in place of each that has the series.
 
-use std::env;
 use std::fs;
-use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
-use rustix::process::Signal;
+use anyhow::{Context, Result};
 
-use crate::checkout::checkout;
+use crate::checkout::{cargo, checkout, run_visibly};
 use crate::progress::progress;
-use crate::tool::Tool;
 use crate::{Lab, Variant};
 
 /// The test programs that mean nothing on the debug host, and why.
@@ -25,7 +21,7 @@ impl Lab {
     /// each with `arguments`.
     pub fn run_debug_tests(&self, arguments: &[String]) -> Result<()> {
         self.kernel(Variant::Debug)?;
-        let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+        let mut cargo = cargo();
         cargo.args(["test", "--package=tallyvm-guest-tests", "--no-fail-fast"]);
         for entry in fs::read_dir(checkout().join("guest-tests/tests"))? {
             let path = entry?.path();
@@ -38,21 +34,16 @@ impl Lab {
                 None => {}
             }
         }
-        cargo.arg("--");
+        cargo.args(["--", "--include-ignored"]);
         for (test, reason) in SKIPPED {
             progress(format_args!("leaving out {test}: {reason}"));
             cargo.args(["--skip", test]);
         }
         progress("leaving out the modules: tests that ask for them get KVM built in");
-        let status = cargo
+        cargo
             .args(arguments)
-            .current_dir(checkout())
             .envs(self.settings.environment()?)
-            .env("TALLYVM_LAB_DEBUG", "true")
-            .signal_when_orphaned(Signal::TERM)
-            .status()
-            .context("cannot run cargo")?;
-        ensure!(status.success(), "tests failed with the debug host");
-        Ok(())
+            .env("TALLYVM_LAB_DEBUG", "true");
+        run_visibly(&mut cargo).context("tests failed with the debug host")
     }
 }

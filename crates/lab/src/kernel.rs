@@ -9,7 +9,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use crate::progress::step;
+use crate::progress::{progress, step};
 use crate::series::Series;
 use crate::sources::link_tree;
 use crate::tool::{self, Tool};
@@ -170,7 +170,7 @@ impl BuildTree<'_> {
         warnings
             .lines()
             .filter(|line| !line.contains("override: reassigning"))
-            .for_each(tool::progress);
+            .for_each(progress);
         Ok(())
     }
 

@@ -14,6 +14,7 @@
 mod bochs;
 mod build_all;
 mod cache;
+mod check_all;
 mod check_series;
 mod checkout;
 mod console;
@@ -28,6 +29,7 @@ mod profile;
 mod programs;
 mod progress;
 mod pvh;
+mod release;
 mod run;
 mod selftests;
 mod series;
@@ -40,6 +42,7 @@ mod variant;
 mod web;
 
 pub use crate::cache::{Cache, Key};
+pub use crate::check_all::Check;
 pub use crate::host::{Cpu, HostKind, NO_THROTTLING};
 pub use crate::kernel::Kernel;
 pub use crate::lab::Lab;

@@ -4,8 +4,8 @@ use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
-use tallyvm_lab::{Cpu, DeadlinePassed, HostKind, Lab, Run, Settings, Sweep};
+use clap::{Parser, Subcommand, ValueEnum};
+use tallyvm_lab::{Check, Cpu, DeadlinePassed, HostKind, Lab, Run, Settings, Sweep};
 
 const TIMED_OUT: u8 = 124;
 const LAB_FAILED: u8 = 125;
@@ -25,7 +25,17 @@ enum Action {
     /// Run a command as root on a simulated host, and return its output and exit code
     Run(Box<Run>),
     /// Get and build everything but the debug kernel ahead of time
-    Build,
+    Build {
+        /// Leave out what only check-all needs
+        #[arg(long)]
+        ci: bool,
+    },
+    /// Run the checks that are too slow for CI
+    CheckAll {
+        /// The checks to run; by default, all
+        #[arg(value_enum)]
+        checks: Vec<Check>,
+    },
     /// Check that each of kernel-patches/ passes checkpatch.pl --strict, and builds
     CheckSeries {
         /// Only run checkpatch.pl
@@ -91,6 +101,11 @@ fn act(lab: &Lab, action: Action) -> Result<u8> {
             }
             Ok(0)
         }
-        Action::Build => lab.build_all().map(|()| 0),
+        Action::Build { ci: true } => lab.build_for_ci().map(|()| 0),
+        Action::Build { ci: false } => lab.build_all().map(|()| 0),
+        Action::CheckAll { checks } if checks.is_empty() => {
+            lab.check_all(Check::value_variants()).map(|()| 0)
+        }
+        Action::CheckAll { checks } => lab.check_all(&checks).map(|()| 0),
     }
 }

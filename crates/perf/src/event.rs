@@ -5,10 +5,8 @@ use std::time::Duration;
 
 use perf_event_open_sys::bindings::{self as perf, perf_event_attr};
 
-use crate::count::Count;
 use crate::error::Error;
 use crate::records::SAMPLE_FORMAT;
-use crate::sampling::Sampling;
 
 /// The most events that one program may count at once.
 pub const MAX_EVENTS: usize = 64;
@@ -39,6 +37,40 @@ const SOFTWARE: &[(&str, u32)] = &[
     ("cpu-migrations", perf::PERF_COUNT_SW_CPU_MIGRATIONS),
 ];
 
+/// How often an event is sampled.
+#[derive(Clone, Copy, Debug)]
+pub enum Rate {
+    /// So many times for each second that the program runs.
+    Frequency(u64),
+    /// Once for so many events.
+    Period(u64),
+}
+
+/// What `read` returns for a counted event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Reading {
+    /// The counter's value.
+    pub value: u64,
+    /// perf's `time_enabled`.
+    pub enabled: Duration,
+    /// perf's `time_running`.
+    pub running: Duration,
+}
+
+impl Reading {
+    /// Returns `None` if `bytes` has the wrong length.
+    pub fn parse(bytes: &[u8]) -> Option<Self> {
+        let (&[value, enabled, running], []) = bytes.as_chunks() else {
+            return None;
+        };
+        Some(Self {
+            value: u64::from_le_bytes(value),
+            enabled: Duration::from_nanos(u64::from_le_bytes(enabled)),
+            running: Duration::from_nanos(u64::from_le_bytes(running)),
+        })
+    }
+}
+
 /// An event that is ready to be passed to `perf_event_open`.
 ///
 /// It starts disabled, is inherited by child processes, and is enabled when one calls `exec`.
@@ -63,22 +95,22 @@ impl Event {
     }
 
     /// Describes an event to sample. A [`Profile`](crate::Profile) reads its records.
-    pub fn sampled(sampling: &Sampling) -> Result<Self, Error> {
-        let mut attributes = attributes(&sampling.event)?;
-        let rate = sampling.period.unwrap_or(sampling.frequency);
-        if rate == 0 {
+    pub fn sampled(name: &str, rate: Rate) -> Result<Self, Error> {
+        let mut attributes = attributes(name)?;
+        let (Rate::Frequency(number) | Rate::Period(number)) = rate;
+        if number == 0 {
             return Err(Error::ZeroRate);
         }
         // The period and the frequency are one union, and the `freq` bit says which it holds.
-        attributes.sample_period = rate;
-        attributes.set_freq(sampling.period.is_none().into());
+        attributes.sample_period = number;
+        attributes.set_freq(matches!(rate, Rate::Frequency(_)).into());
         attributes.sample_type = SAMPLE_FORMAT.bits();
         attributes.set_sample_id_all(1);
         attributes.set_mmap(1);
         attributes.set_comm(1);
         attributes.set_task(1);
         Ok(Self {
-            name: sampling.event.clone(),
+            name: name.into(),
             attributes,
         })
     }
@@ -103,20 +135,6 @@ impl Event {
         let start = (&raw const self.attributes).cast();
         // SAFETY: The structure is made of integers, has no padding, and is larger than this.
         unsafe { slice::from_raw_parts(start, perf::PERF_ATTR_SIZE_VER5 as usize) }
-    }
-
-    /// Parses the bytes that `read` returned for a counted event. Returns `None` if their length is
-    /// wrong.
-    pub fn count(&self, reading: &[u8]) -> Option<Count> {
-        let (&[value, enabled, running], []) = reading.as_chunks() else {
-            return None;
-        };
-        Some(Count {
-            event: self.name.clone(),
-            value: u64::from_le_bytes(value),
-            enabled: Duration::from_nanos(u64::from_le_bytes(enabled)),
-            running: Duration::from_nanos(u64::from_le_bytes(running)),
-        })
     }
 }
 
@@ -187,21 +205,8 @@ mod tests {
     }
 
     #[test]
-    fn a_count_that_took_turns_is_scaled_and_no_reading_overflows() {
-        let estimate = |words: [u64; 3]| {
-            let reading = words.map(u64::to_le_bytes).concat();
-            let count = Event::counted("cycles").unwrap().count(&reading).unwrap();
-            (count.is_exact(), count.estimate())
-        };
-        assert_eq!(estimate([7, 10, 10]), (true, Some(7)));
-        assert_eq!(estimate([7, 30, 10]), (false, Some(21)));
-        assert_eq!(estimate([0, 30, 0]), (false, None));
-        assert_eq!(estimate([u64::MAX, u64::MAX, 1]), (false, None));
-    }
-
-    #[test]
     fn a_sampled_event_asks_for_the_fields_that_a_profile_reads() {
-        let event = Event::sampled(&Sampling::new("cycles")).unwrap();
+        let event = Event::sampled("cycles", Rate::Period(1)).unwrap();
         let fields = perf::PERF_SAMPLE_IP
             | perf::PERF_SAMPLE_TID
             | perf::PERF_SAMPLE_TIME
@@ -223,9 +228,8 @@ mod tests {
             "{message}"
         );
 
-        let mut sampling = Sampling::new("cycles");
-        sampling.period = Some(0);
-        let message = Event::sampled(&sampling).err().unwrap().to_string();
+        let zero = Event::sampled("cycles", Rate::Period(0));
+        let message = zero.err().unwrap().to_string();
         assert_eq!(message, "a period or a frequency cannot be 0");
     }
 }

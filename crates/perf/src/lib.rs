@@ -5,11 +5,10 @@
 //! writes them as a `perf.data` file. The records need not be trusted.
 //!
 //! ```
-//! use tallyvm_perf::{Event, Profile, Sampling};
+//! use tallyvm_perf::{Event, Profile, Rate};
 //!
-//! let sampling = Sampling::new("cycles:u");
-//! let event = Event::sampled(&sampling)?;
-//! let mut profile = Profile::new(event.as_bytes(), sampling.max_bytes);
+//! let event = Event::sampled("cycles:u", Rate::Frequency(4000))?;
+//! let mut profile = Profile::new(event.as_bytes(), 1 << 20);
 //! # let bytes_from_the_ring_buffer = [];
 //! profile.extend(&bytes_from_the_ring_buffer);
 //! profile.write_perf_data(std::io::sink())?;
@@ -22,7 +21,6 @@
 #![warn(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
 
 mod callchain;
-mod count;
 mod error;
 mod event;
 #[cfg(feature = "flame-graph")]
@@ -33,15 +31,12 @@ pub mod fuzzing;
 mod perf_data;
 mod profile;
 mod records;
-mod sampling;
 #[cfg(test)]
 #[cfg(feature = "flame-graph")]
 mod tests;
 
-pub use count::Count;
 pub use error::Error;
-pub use event::{Event, MAX_EVENTS};
+pub use event::{Event, MAX_EVENTS, Rate, Reading};
 #[cfg(feature = "flame-graph")]
 pub use flame_graph::Stacks;
 pub use profile::Profile;
-pub use sampling::Sampling;

@@ -102,7 +102,7 @@ impl Profile {
     }
 
     /// Returns whether an unknown number of samples is missing. That happens when the profile reaches
-    /// [`Sampling::max_bytes`](crate::Sampling::max_bytes), and when records are damaged or do not
+    /// its size limit, and when records are damaged or do not
     /// arrive.
     pub fn is_truncated(&self) -> bool {
         self.is_truncated || self.count(|kind| matches!(kind, RecordKind::Damaged)) > 0

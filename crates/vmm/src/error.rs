@@ -165,10 +165,12 @@ impl From<pmu::Error> for Error {
     fn from(error: pmu::Error) -> Self {
         match error {
             // One of the process's limits is no fault of KVM's or of the PMU's.
-            pmu::Error::Kvm { action, source } if !limit_remedy(&source).is_empty() => Self::System {
-                action,
-                cause: source,
-            },
+            pmu::Error::Kvm { action, source } if !limit_remedy(&source).is_empty() => {
+                Self::System {
+                    action,
+                    cause: source,
+                }
+            }
             error => Self::Pmu(error),
         }
     }

@@ -55,7 +55,7 @@ mod sys;
 mod vm;
 
 pub use arch::x86::DEFAULT_BOOT_ARGS;
-pub use client::{Command, Output, Profile, Running, Signaller};
+pub use client::{Command, Count, Output, Profile, Running, Sampling, Signaller};
 pub use config::{
     Balloon, Cache, ConfigBuilder, Drive, Entropy, Interface, Ipv4Settings, MacAddress, Machine,
     RateLimit, TokenBucket, Vsock,
@@ -69,8 +69,7 @@ pub use error::{Error, Result};
 pub use exit::Exit;
 pub use output::OutputFile;
 pub use snapshot::Snapshot;
-#[cfg(feature = "flame-graph")]
-pub use tallyvm_perf::Stacks;
-pub use tallyvm_perf::{Count, Sampling};
 pub use tallyvm_vpmu as pmu;
+#[cfg(feature = "flame-graph")]
+pub use vm::Stacks;
 pub use vm::{Config, InstalledKernel, Vcpu, Vm, VmBuilder, guest_counters, nmi_verdict, probe};

@@ -134,6 +134,7 @@ fn scenarios_pass() {
 }
 
 #[test]
+#[ignore = "a kernel of its own: `cargo lab check-all slow-tests` runs it"]
 fn scenarios_pass_with_kvm_as_modules_and_with_skid() {
     on_test_cpu(Host::modules().skid(40), || {
         assert_pass(&[FOR_ANY_HOST, FOR_ANY_MODE].concat())

@@ -11,21 +11,25 @@ fn pass_on(host: HostKind) {
 }
 
 #[test]
+#[ignore = "a sweep: `cargo lab check-all slow-tests` runs it"]
 fn pass_on_the_emulated_vpmu() {
     pass_on(HostKind::Emulated);
 }
 
 #[test]
+#[ignore = "a sweep: `cargo lab check-all slow-tests` runs it"]
 fn pass_on_the_mediated_vpmu() {
     pass_on(HostKind::Mediated);
 }
 
 #[test]
+#[ignore = "a sweep: `cargo lab check-all slow-tests` runs it"]
 fn pass_on_the_patched_kernel() {
     pass_on(HostKind::Patched);
 }
 
 #[test]
+#[ignore = "a sweep: `cargo lab check-all slow-tests` runs it"]
 fn pass_with_passthrough_forced_on() {
     pass_on(HostKind::Switchable);
 }

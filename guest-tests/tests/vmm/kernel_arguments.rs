@@ -36,16 +36,19 @@ fn check_guest_and_clone(arguments: &str, cpus: u32, disks: u8) -> Vm {
         assert!(!log.contains(complaint), "{complaint}: {log}");
     }
 
+    println!("DEBUG booted");
     let snapshot = snapshot_of(&vm);
     drop(vm);
     let clone = Vm::restore(&snapshot).start().unwrap();
     assert_eq!(ask(&clone, "nproc"), cpus.to_string());
+    println!("DEBUG nproc");
     let read_disks = "for disk in /dev/vd?; do head -c 1 $disk; done";
     assert_eq!(ask(&clone, read_disks), letters);
     // More than the UART takes without an interrupt.
     ask(&clone, "printf '%0100d\n' 7 > /dev/console");
     assert!(clone.console_tail().ends_with(&format!("{:0100}", 7)));
 
+    println!("DEBUG console");
     let start = Instant::now();
     ask(&clone, "sleep 3");
     let slept = start.elapsed();
@@ -54,13 +57,14 @@ fn check_guest_and_clone(arguments: &str, cpus: u32, disks: u8) -> Vm {
 }
 
 fn check_power_off(vm: &Vm) {
+    println!("DEBUG off");
     vm.run(&script("poweroff -f")).unwrap_err();
     assert_eq!(vm.wait().unwrap(), Exit::PowerOff);
 }
 
 #[test]
 fn without_the_apics_interrupts_come_through_the_pics() {
-    on_host(intel(), || {
+    on_host(intel().deadline(Duration::from_secs(60)), || {
         // Eleven devices are more than the PICs have lines for.
         for (arguments, cpus, disks) in [("noapic", 2, 10), ("nolapic", 1, 1)] {
             let clone = check_guest_and_clone(arguments, cpus, disks);

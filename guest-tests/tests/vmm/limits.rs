@@ -60,7 +60,11 @@ fn a_guest_that_lacks_memory_says_so() {
     on_host(amd(), || {
         let run = |rest| sh(&format!("tallyvm run --memory 96 {rest}"));
         let words = ["out of memory", "--memory"];
-        let allocate = |size| sh(&format!("tallyvm run --memory 96 -- dd if=/dev/zero of=/dev/null bs={size} count=1"));
+        let allocate = |size| {
+            sh(&format!(
+                "tallyvm run --memory 96 -- dd if=/dev/zero of=/dev/null bs={size} count=1"
+            ))
+        };
         allocate("70M").says(137, &words);
         // This much is refused at once.
         let refused = allocate("200M");

@@ -6,11 +6,11 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use tallyvm_bundle::is_named_like_perf;
-use tallyvm_perf::{Count, Event, MAX_EVENTS, Sampling};
+use tallyvm_perf::{Event, MAX_EVENTS};
 use tallyvm_protocol::{Frames, Kind};
 
 use super::connection::Frame;
-use super::{Profile, Signaller, files};
+use super::{Count, Profile, Sampling, Signaller, files};
 use crate::error::{Context, Error, Result, printable};
 
 /// A program to run in a guest, as root. One command can be run any number of times.
@@ -214,7 +214,11 @@ impl Command {
             )));
         }
         let counted = self.events.iter().map(|name| Event::counted(name));
-        let events = counted.chain(self.sampling.iter().map(Event::sampled));
+        let sampled = self
+            .sampling
+            .iter()
+            .map(|it| Event::sampled(&it.event, it.rate()));
+        let events = counted.chain(sampled);
         Ok(events.collect::<Result<_, _>>()?)
     }
 

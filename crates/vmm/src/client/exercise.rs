@@ -9,12 +9,12 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, io};
 
-use tallyvm_perf::Sampling;
 use vmm_sys_util::eventfd::EventFd;
 
 use super::command::{Command, Output};
 use super::connection::{Connection, Guest};
 use super::invocation::Invocation;
+use super::sampling::Sampling;
 use crate::devices::legacy::Console;
 use crate::error::Result;
 use crate::exit::Exit;

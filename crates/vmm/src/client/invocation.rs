@@ -12,7 +12,7 @@ use tallyvm_perf::Event;
 use tallyvm_protocol::Kind;
 
 use super::connection::Connection;
-use super::{Command, Output, Profile, files};
+use super::{Command, Count, Output, Profile, files};
 use crate::error::{Context, Error, Result};
 
 const CHUNK: usize = 64 << 10;
@@ -226,7 +226,7 @@ impl Invocation {
             (Kind::OutOfMemory, _) => output.ran_out_of_memory = true,
             (Kind::Counted, _) => {
                 let event = self.counted().nth(output.counts.len());
-                let count = event.and_then(|event| event.count(&payload));
+                let count = event.and_then(|event| Count::parse(event.name(), &payload));
                 output
                     .counts
                     .push(count.ok_or_else(|| self.connection.protocol_error())?);

@@ -3,6 +3,7 @@
 mod agent;
 mod command;
 mod connection;
+mod count;
 mod deadline;
 mod diagnosis;
 #[cfg(any(test, feature = "fuzzing"))]
@@ -11,6 +12,7 @@ mod files;
 mod invocation;
 mod profile;
 mod running;
+mod sampling;
 mod signaller;
 #[cfg(test)]
 mod tests;
@@ -18,7 +20,9 @@ mod tests;
 pub use agent::AgentClient;
 pub use command::{Command, Output};
 pub use connection::Guest;
+pub use count::Count;
 pub use invocation::Source;
 pub use profile::Profile;
 pub use running::Running;
+pub use sampling::Sampling;
 pub use signaller::Signaller;

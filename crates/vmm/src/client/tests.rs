@@ -8,7 +8,6 @@ use std::task::{self, Poll, Wake, Waker};
 use std::time::Duration;
 use std::{fs, thread};
 
-use tallyvm_perf::Sampling;
 use tallyvm_protocol::{self as protocol, Kind};
 
 use super::exercise::{exercise, invoke, run_against};

@@ -21,3 +21,5 @@ pub use config::Config;
 pub use host::{guest_counters, nmi_verdict, probe};
 pub use installed_kernel::InstalledKernel;
 pub use machine::{Vcpu, Vm};
+#[cfg(feature = "flame-graph")]
+pub use profile::Stacks;

@@ -1,10 +1,14 @@
 //! Names a profile's functions from the guest's files.
 
-use tallyvm_perf::Stacks;
+use std::io::{self, Write};
 
 use super::machine::Vm;
 use crate::client::Profile;
 use crate::error::{Error, Result};
+
+/// A profile's call stacks, by the names of their functions. [`Profile::stacks`] makes them.
+#[derive(Clone, Debug, Default)]
+pub struct Stacks(tallyvm_perf::Stacks);
 
 impl Profile {
     /// Names the functions, from the files of the guest that was sampled, which must still run.
@@ -20,9 +24,28 @@ impl Profile {
     /// # Ok(()) }
     /// ```
     pub fn stacks(&self, vm: &Vm) -> Result<Stacks> {
-        self.0.stacks(|path| match vm.read_file(path) {
+        let stacks = self.0.stacks(|path| match vm.read_file(path) {
             Err(Error::GuestFile { .. }) => Ok(Vec::new()),
             result => result,
-        })
+        });
+        stacks.map(Stacks)
+    }
+}
+
+impl Stacks {
+    /// Each stack, from the program's name to the innermost function, with the events counted there.
+    pub fn iter(&self) -> impl Iterator<Item = (Vec<&str>, u64)> {
+        self.0.iter()
+    }
+
+    /// Writes a line for each stack, in the folded form that speedscope and flame graph tools read.
+    pub fn write_folded(&self, to: impl Write) -> io::Result<()> {
+        self.0.write_folded(to)
+    }
+
+    /// Writes a flame graph as an SVG file, which can be zoomed and searched in a browser.
+    /// If samples are missing, its subtitle says so. It fails if there is no stack.
+    pub fn write_flame_graph(&self, title: &str, to: impl Write) -> io::Result<()> {
+        self.0.write_flame_graph(title, to)
     }
 }

@@ -98,6 +98,7 @@ fn scenarios_pass() {
 }
 
 #[test]
+#[ignore = "a kernel of its own: `cargo lab check-all slow-tests` runs it"]
 fn scenarios_pass_with_kvm_as_modules_an_x2apic_and_skid() {
     on_test_cpu(Host::modules().x2apic().skid(skid::SHORT), || {
         assert_pass(WITHOUT_HOOKS);
@@ -259,6 +260,7 @@ fn a_pmi_that_outlasts_the_vcpus_turn_needs_waiting_for() {
 }
 
 #[test]
+#[ignore = "a sweep: `cargo lab check-all slow-tests` runs it"]
 fn no_pmi_is_lost_or_doubled_over_a_sweep_of_skid_and_phase() {
     let mut all = Totals::default();
     let (xapic, x2apic) = (Host::switchable, || Host::switchable().x2apic());

@@ -219,11 +219,13 @@ fn on_skylake() {
 }
 
 #[test]
+#[ignore = "a sweep: `cargo lab check-all slow-tests` runs it"]
 fn on_the_emulated_vpmu() {
     run_on(Kvm::Emulated, Host::emulated());
 }
 
 #[test]
+#[ignore = "a sweep: `cargo lab check-all slow-tests` runs it"]
 fn on_ice_lake_with_skid() {
     run_on(Kvm::Patched, Host::patched().icelake().skid(40));
 }

@@ -3,5 +3,6 @@
 mod cost;
 mod devices;
 mod format;
+mod released_agent;
 mod sampling;
 mod storage;

@@ -35,6 +35,7 @@ const KEYS: SettingNames = SettingNames {
 pub fn with_flags(error: &Error) -> String {
     let message = FLAGS.message(error);
     match error {
+        Error::TooLittleMemory { .. } => message.replace("give the guest", "set --memory to"),
         _ if error.is_out_of_memory() => format!("{message} (--memory)"),
         Error::CannotCount { .. } => {
             message.replace("give it a PMU", "give it a PMU (--pmu-passthrough)")

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use tallyvm_perf::Reading;
+
 /// The result of counting one event. `task-clock` and `cpu-clock` count nanoseconds.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -18,6 +20,17 @@ pub struct Count {
 }
 
 impl Count {
+    /// Returns `None` if `reading` is not what a counted event gives.
+    pub(super) fn parse(event: &str, reading: &[u8]) -> Option<Self> {
+        let reading = Reading::parse(reading)?;
+        Some(Self {
+            event: event.into(),
+            value: reading.value,
+            enabled: reading.enabled,
+            running: reading.running,
+        })
+    }
+
     /// Returns whether the event was on a counter for the whole run.
     pub fn is_exact(&self) -> bool {
         self.running >= self.enabled
@@ -32,5 +45,23 @@ impl Count {
         }
         let scaled = u128::from(self.value).checked_mul(self.enabled.as_nanos())?;
         scaled.checked_div(self.running.as_nanos())?.try_into().ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_count_that_took_turns_is_scaled_and_no_reading_overflows() {
+        let estimate = |words: [u64; 3]| {
+            let reading = words.map(u64::to_le_bytes).concat();
+            let count = Count::parse("cycles", &reading).unwrap();
+            (count.is_exact(), count.estimate())
+        };
+        assert_eq!(estimate([7, 10, 10]), (true, Some(7)));
+        assert_eq!(estimate([7, 30, 10]), (false, Some(21)));
+        assert_eq!(estimate([0, 30, 0]), (false, None));
+        assert_eq!(estimate([u64::MAX, u64::MAX, 1]), (false, None));
     }
 }

@@ -1,5 +1,7 @@
 //! The settings for sampling an event.
 
+use tallyvm_perf::Rate;
+
 /// The settings for sampling a program's call stacks. Linux walks each stack by its frame pointers.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -24,6 +26,13 @@ impl Sampling {
             frequency: 4000,
             period: None,
             max_bytes: 256 << 20,
+        }
+    }
+
+    pub(super) fn rate(&self) -> Rate {
+        match self.period {
+            Some(period) => Rate::Period(period),
+            None => Rate::Frequency(self.frequency),
         }
     }
 }
