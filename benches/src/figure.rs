@@ -135,7 +135,9 @@ impl Spread {
     pub fn is_plausible(&self) -> bool {
         const LIMIT: f64 = 1e15;
         let middle = [self.lower_quartile, self.median, self.upper_quartile];
-        ([[-LIMIT, self.min].as_slice(), &middle, &[self.max, LIMIT]].concat()).is_sorted()
+        [[-LIMIT, self.min].as_slice(), &middle, &[self.max, LIMIT]]
+            .concat()
+            .is_sorted()
     }
 }
 
@@ -171,5 +173,7 @@ fn spreads(samples: &[Sample]) -> impl Iterator<Item = (Quantity, Spread)> + use
     for (&quantity, &value) in samples.iter().flat_map(|sample| &sample.0) {
         values.entry(quantity).or_default().push(value);
     }
-    (values.into_iter()).map(|(quantity, values)| (quantity, Spread::of(values)))
+    values
+        .into_iter()
+        .map(|(quantity, values)| (quantity, Spread::of(values)))
 }

@@ -101,7 +101,9 @@ impl Host {
         let chosen = allowed
             .iter()
             .filter(|&cpu| wanted.is_none_or(|it| it == cpu));
-        (chosen.last()).with_context(|| format!("--cpu must be one of {allowed}"))
+        chosen
+            .last()
+            .with_context(|| format!("--cpu must be one of {allowed}"))
     }
 
     /// Refuses what needs another host setting, and names that.

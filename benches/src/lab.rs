@@ -67,8 +67,10 @@ fn inner_run(mode: Mode) -> Result<Run> {
     run.host = host_for(mode);
     run.memory_mib = MEMORY_MIB;
     let bin = Path::new("/bin");
-    (run.placed_files).insert(bin.join("bench-runner"), env::current_exe()?);
-    (run.placed_files).insert(bin.join("bench-probe"), site::probe()?);
+    run.placed_files
+        .insert(bin.join("bench-runner"), env::current_exe()?);
+    run.placed_files
+        .insert(bin.join("bench-probe"), site::probe()?);
     Ok(run)
 }
 

@@ -205,6 +205,8 @@ impl Results {
 
     /// Every measurement, the oldest first.
     pub fn measurements(&self) -> impl Iterator<Item = (&Boot, &Measurement)> {
-        (self.boots.iter()).flat_map(|boot| boot.measurements.iter().map(move |it| (boot, it)))
+        self.boots
+            .iter()
+            .flat_map(|boot| boot.measurements.iter().map(move |it| (boot, it)))
     }
 }

@@ -43,7 +43,8 @@ fn measure(gauge: &Gauge) -> Result<Vec<Figure>> {
     ];
 
     let mut tracer = SyscallTracer::new(CAPACITY)?;
-    let (mut traced, mut plain) = (Vec::new(), Vec::new());
+    let mut traced = Vec::new();
+    let mut plain = Vec::new();
     for (row, number, [first, second, third]) in calls {
         let runs =
             gauge.collect(|| complete(gauge, &mut tracer, number, [first, second, third]))?;

@@ -42,7 +42,8 @@ pub type Step = (&'static Benchmark, Mode);
 
 /// Every benchmark in every mode that applies.
 pub fn steps() -> impl Iterator<Item = Step> {
-    (ALL.iter()).flat_map(|&benchmark| benchmark.modes.iter().map(move |&mode| (benchmark, mode)))
+    ALL.iter()
+        .flat_map(|&benchmark| benchmark.modes.iter().map(move |&mode| (benchmark, mode)))
 }
 
 /// The benchmark of that name.

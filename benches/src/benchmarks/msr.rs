@@ -65,7 +65,7 @@ fn measure(gauge: &Gauge) -> Result<Vec<Figure>> {
             figures.push(Figure::new(TABLE, &format!("read {name}"), reads));
             if msr != msr::GLOBAL_STATUS {
                 let writes = gauge.each(ACCESSES as u64, || {
-                    (device.write_each(msr, &values)).context(
+                    device.write_each(msr, &values).context(
                         "cannot write an MSR; lockdown and msr.allow_writes must permit it",
                     )
                 })?;

@@ -108,7 +108,8 @@ fn measure(gauge: &Gauge) -> Result<Vec<Figure>> {
         latencies.push(Sample::default().with(Quantity::Nanoseconds, latency));
         Ok(each)
     };
-    let (mut plain, mut profiled) = (Vec::new(), Vec::new());
+    let mut plain = Vec::new();
+    let mut profiled = Vec::new();
     let mut comparison = Comparison::new(gauge, || run(&mut plain))?;
     let mut recording = Recording::start(&format!("-F 4000 -e cycles:u -p {}", nginx.0.id()))?;
     comparison.add(PROFILED, gauge, &mut recording, || run(&mut profiled))?;

@@ -69,20 +69,24 @@ pub const BENCHMARK: Benchmark = Benchmark {
 };
 
 fn measure(gauge: &Gauge) -> Result<Vec<Figure>> {
-    let (mut each, mut whole) = (Vec::new(), Vec::new());
+    let mut each = Vec::new();
+    let mut whole = Vec::new();
     let mut without_pmis = Sample::default();
     for (name, event, period) in ROWS {
         let row = format!("{name}period {period}");
         let runs = gauge.collect(|| Ok(program(gauge, event, period)))?;
-        let totals =
-            (runs.iter()).map(|(run, pmis)| run.clone().with(Quantity::Pmis, *pmis as f64));
+        let totals = runs
+            .iter()
+            .map(|(run, pmis)| run.clone().with(Quantity::Pmis, *pmis as f64));
         whole.push(Figure::new(WHOLE, &row, totals));
         if period == NEVER {
             without_pmis = Sample::median(&Vec::from_iter(runs.into_iter().map(|(run, _)| run)));
         } else {
             let all_took_pmis = runs.iter().all(|(_, pmis)| *pmis > 0);
             ensure!(all_took_pmis, "no PMI arrived at {row}");
-            let shares = (runs.into_iter()).map(|(run, pmis)| (run - &without_pmis) / pmis);
+            let shares = runs
+                .into_iter()
+                .map(|(run, pmis)| (run - &without_pmis) / pmis);
             each.push(Figure::new(EACH, &row, shares));
         }
     }

@@ -62,7 +62,8 @@ fn measure(gauge: &Gauge) -> Result<Vec<Figure>> {
 /// A gap may fall between the instruments of one stamp, so each sample spans a stamp more on either side.
 fn gaps(gauge: &Gauge) -> Result<Vec<Sample>> {
     let next = |shortest: u64| {
-        let (mut outer, mut inner) = (gauge.now(), gauge.now());
+        let mut outer = gauge.now();
+        let mut inner = gauge.now();
         loop {
             let now = gauge.now();
             if now.cycles - inner.cycles >= shortest {

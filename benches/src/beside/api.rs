@@ -31,7 +31,9 @@ pub fn connect() -> Result<UnixStream> {
             .inspect_err(|_| thread::sleep(RETRY))
             .ok()
     };
-    ((0..ATTEMPTS).find_map(attempt)).context("it does not listen")
+    (0..ATTEMPTS)
+        .find_map(attempt)
+        .context("it does not listen")
 }
 
 /// Returns the meter as of the answer, which must be a success.
@@ -52,7 +54,9 @@ pub fn request(mut socket: UnixStream, line: &str, body: &str) -> Result<Reading
 /// Finds the shortest wait after which one try succeeds. Retries would cost a quarter as much as the
 /// start, and round it up by as much as a tenth.
 fn start_to_socket(vmm: &Vmm) -> Result<Reading> {
-    let (mut too_short, mut enough, mut spent) = (0_u64, LONGEST_START_US, None);
+    let mut too_short = 0_u64;
+    let mut enough = LONGEST_START_US;
+    let mut spent = None;
     while enough - too_short > 1 {
         let wait = too_short.midpoint(enough);
         let (_running, start) = vmm.start(&[])?;

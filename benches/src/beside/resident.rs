@@ -20,11 +20,13 @@ impl Resident {
     pub fn of(process: u32, guest_mib: u64) -> Result<Self> {
         let mappings = fs::read_to_string(format!("/proc/{process}/smaps"))?;
         let kib = |field: &'static str| {
-            (mappings.lines())
+            mappings
+                .lines()
                 .filter_map(move |line| line.strip_prefix(field))
                 .flat_map(|value| value.trim_end_matches("kB").trim().parse::<u64>())
         };
-        let (mut sums, mut guests) = (Self::default(), 0);
+        let mut sums = Self::default();
+        let mut guests = 0;
         for ((size, resident), anonymous) in kib("Size:").zip(kib("Rss:")).zip(kib("Anonymous:")) {
             if size >= guest_mib << 10 {
                 sums.guest = resident;

@@ -20,7 +20,8 @@ pub fn measure(vmm: &Vmm, network: &Network) -> Result<Vec<Figure>> {
         let (_clone, start) = vmm.start(&[])?;
         // So that none of the start is left.
         request(connect()?, "GET /", "")?;
-        let (socket, asked) = (connect()?, Reading::now());
+        let socket = connect()?;
+        let asked = Reading::now();
         let loaded = request(socket, "PUT /snapshot/load", FILES)?;
 
         // It counts only if the clone works.

@@ -43,7 +43,10 @@ impl Vmm {
         let output = File::create(OUTPUT)?;
         let mut command = Command::new(&self.path);
         command.args(["--api-sock", SOCKET]).args(flags);
-        (command.stdin(Stdio::null()).stdout(output.try_clone()?)).stderr(output);
+        command
+            .stdin(Stdio::null())
+            .stdout(output.try_clone()?)
+            .stderr(output);
         thread::sleep(SETTLING);
         let start = Reading::now();
         Ok((KillOnDrop(command.spawn()?), start))

@@ -94,7 +94,11 @@ fn measure_disk(host: &Host) -> io::Result<()> {
     struct Buffer([u8; 64 << 10]);
     let mut buffer = Buffer([1; _]);
     let mut options = File::options();
-    let disk = (options.read(true).write(true).custom_flags(O_DIRECT)).open("/dev/vdb")?;
+    let disk = options
+        .read(true)
+        .write(true)
+        .custom_flags(O_DIRECT)
+        .open("/dev/vdb")?;
     for kib in [4, 64] {
         let block = &mut buffer.0[..kib << 10];
         let offsets = || (0..REQUESTS).map(|request| (request % 32 * kib as u64) << 10);

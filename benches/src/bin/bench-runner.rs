@@ -59,9 +59,12 @@ struct Arguments {
 
 impl Arguments {
     fn steps(&self) -> Result<Vec<Step>> {
-        let matches = |name: &str, filter: &String| match self.inner {
-            true => name == filter,
-            false => name.contains(filter),
+        let matches = |name: &str, filter: &String| {
+            if self.inner {
+                name == filter
+            } else {
+                name.contains(filter)
+            }
         };
         for filter in &self.filters {
             ensure!(
@@ -100,7 +103,10 @@ impl Arguments {
 
     /// Makes room for the files first, so that a long run is not lost to a bad path.
     fn destination(&self) -> Result<PathBuf> {
-        let dated = || (self.directory).join(results::now().replace(':', "") + ".json");
+        let dated = || {
+            self.directory
+                .join(results::now().replace(':', "") + ".json")
+        };
         let path = self.out.clone().unwrap_or_else(dated);
         ensure!(
             path.extension().is_some_and(|end| end == "json") && !path.is_dir(),
@@ -125,10 +131,14 @@ fn is_fit() -> bool {
 fn list(steps: &[Step]) -> String {
     let entry = |steps: &[Step]| {
         let modes = Vec::from_iter(steps.iter().map(|(_, mode)| mode.to_string()));
-        let (name, title) = (steps[0].0.name, steps[0].0.title);
+        let name = steps[0].0.name;
+        let title = steps[0].0.title;
         format!("{name:12}{title}\n{:12}{}\n", "", modes.join(", "))
     };
-    (steps.chunk_by(|a, b| a.0.name == b.0.name).map(entry)).collect()
+    steps
+        .chunk_by(|a, b| a.0.name == b.0.name)
+        .map(entry)
+        .collect()
 }
 
 fn merge(first: &Path, others: &[PathBuf]) -> Result<Results> {
@@ -149,9 +159,10 @@ fn print(text: &str) -> Result<()> {
 
 fn run(arguments: &Arguments) -> Result<()> {
     if let Some(firecracker) = &arguments.firecracker {
-        return print(&match arguments.inner {
-            true => beside::run_inner(firecracker)?,
-            false => beside::run(firecracker)?,
+        return print(&if arguments.inner {
+            beside::run_inner(firecracker)?
+        } else {
+            beside::run(firecracker)?
         });
     }
     let steps = arguments.steps()?;

@@ -77,7 +77,8 @@ pub fn draw(grid: &Grid, axis: &str, is_ours: bool) -> Result<String> {
                     style,
                 ))?;
                 plot.draw(&PathElement::new([(low, y), (high, y)], BLACK))?;
-                let (name, value) = (mode.to_string(), grid.cell(cells, mode));
+                let name = mode.to_string();
+                let value = grid.cell(cells, mode);
                 write(&name, (0.0, y), -6, HPos::Right, FontStyle::Normal)?;
                 write(&value, (high, y), 6, HPos::Left, FontStyle::Normal)?;
                 y -= 1.0;

@@ -187,7 +187,11 @@ impl<'a> Section<'a> {
         };
         let grid = Grid {
             quantity: published.quantity,
-            rows: (published.rows.iter().map(|(row, it)| (*row, cells(it)))).collect(),
+            rows: published
+                .rows
+                .iter()
+                .map(|(row, it)| (*row, cells(it)))
+                .collect(),
         };
         Some((published, grid))
     }
@@ -195,11 +199,10 @@ impl<'a> Section<'a> {
 
 impl Grid<'_> {
     fn modes(&self) -> BTreeSet<Mode> {
-        (self
-            .rows
+        self.rows
             .iter()
-            .flat_map(|(_, cells)| cells.keys().copied()))
-        .collect()
+            .flat_map(|(_, cells)| cells.keys().copied())
+            .collect()
     }
 
     /// Such as `2,259 ±12 (2.17×)`.

@@ -63,7 +63,9 @@ impl Report<'_> {
     fn pair(&self, section: &Section, title: &str, table: &Table) -> Result<Markup> {
         let theirs = section.published(title);
         // Ours are drawn in their unit if we have it.
-        let alike = (theirs.as_ref()).and_then(|(_, grid)| table.get(&grid.quantity));
+        let alike = theirs
+            .as_ref()
+            .and_then(|(_, grid)| table.get(&grid.quantity));
         let plot = |grid: &Grid, whose: &str, is_ours| {
             let axis = format!("{}, {whose}", grid.quantity.label());
             chart::draw(grid, &axis, is_ours).map(PreEscaped)

@@ -52,7 +52,8 @@ pub enum Update {
 impl Call {
     /// Routes `request` and parses its body.
     pub fn parse(request: &Request) -> Result<Self, Fault> {
-        let (method, body) = (request.method, &*request.body);
+        let method = request.method;
+        let body = &*request.body;
         let steps = Vec::from_iter(request.steps());
         if let Some(unsupported) = unsupported_feature(&steps) {
             return Err(unsupported.into());

@@ -97,7 +97,8 @@ impl ConfigFile {
     }
 
     fn add<T>(&mut self, key: &str, value: Option<T>, setting: fn(T) -> Setting) {
-        (self.settings).extend(value.map(|value| (key.into(), setting(value))));
+        self.settings
+            .extend(value.map(|value| (key.into(), setting(value))));
     }
 
     fn add_each<T>(&mut self, key: &str, values: Option<Vec<T>>, setting: fn(T) -> Setting) {
@@ -115,7 +116,8 @@ impl ConfigFile {
     /// Returns a warning for each part of the file that has no effect. Firecracker ignores those
     /// parts too, but they are probably mistakes.
     pub fn warnings(&self) -> Vec<String> {
-        let (keys, ids) = (self.unknown_keys(), self.repeated_ids());
+        let keys = self.unknown_keys();
+        let ids = self.repeated_ids();
         let warnings = [
             (!keys.is_empty()).then(|| format!("ignoring the unknown keys {keys:?}")),
             (!ids.is_empty())
@@ -131,7 +133,8 @@ impl ConfigFile {
     }
 
     fn repeated_ids(&self) -> BTreeSet<&str> {
-        let (mut drives, mut interfaces) = (BTreeSet::new(), BTreeSet::new());
+        let mut drives = BTreeSet::new();
+        let mut interfaces = BTreeSet::new();
         let repeated = self
             .settings
             .iter()

@@ -54,7 +54,8 @@ pub fn config_file(input: &[u8]) -> Option<Settings> {
 }
 
 pub(crate) fn decode(input: &[u8], piece: usize) -> (Vec<Event>, Option<Fault>) {
-    let (mut decoder, mut events) = (Decoder::new(MAX_BODY_SIZE), Vec::new());
+    let mut decoder = Decoder::new(MAX_BODY_SIZE);
+    let mut events = Vec::new();
     for bytes in input.chunks(piece) {
         decoder.push(bytes);
         while let Some(next) = decoder.next().transpose() {
@@ -100,7 +101,12 @@ fn check_reply(reply: Reply) {
 
 fn check_round_trip(settings: &Settings) {
     // The machine refuses several roots, whose order is not kept.
-    if (settings.drives.iter().skip(1)).all(|drive| !drive.is_root_device) {
+    if settings
+        .drives
+        .iter()
+        .skip(1)
+        .all(|drive| !drive.is_root_device)
+    {
         let file = ConfigFile::parse(&serde_json::to_vec(settings).unwrap()).unwrap();
         assert_eq!(&settings_of(file), settings);
     }

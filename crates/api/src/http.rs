@@ -121,7 +121,9 @@ impl Decoder {
         if self.pending.is_none() && self.take_head()? {
             return Ok(Some(Event::Expectation));
         }
-        let whole = (self.pending).take_if(|(_, length)| *length <= self.input.len());
+        let whole = self
+            .pending
+            .take_if(|(_, length)| *length <= self.input.len());
         Ok(whole.map(|(mut request, length)| {
             request.body.extend(self.input.drain(..length));
             Event::Request(request)
@@ -142,7 +144,8 @@ impl Decoder {
             }
             Err(error) => return Err(Fault::new(format_args!("not an HTTP request: {error}"))),
         };
-        let method = (Method::ALL.into_iter())
+        let method = Method::ALL
+            .into_iter()
             .find(|method| Some(method.name()) == head.method)
             .ok_or_else(|| Fault::new("the method is one of GET, PUT, PATCH and DELETE"))?;
         let length = self.body_length(head.headers)?;
@@ -176,18 +179,23 @@ impl Decoder {
         }
         let digits = String::from_utf8_lossy(digits);
         let limit = self.max_body_size;
-        (digits.parse().ok().filter(|&length| length <= limit)).ok_or_else(|| {
-            Fault::new(format_args!(
-                "a body of {digits} bytes is over the limit of {limit}; \
+        digits
+            .parse()
+            .ok()
+            .filter(|&length| length <= limit)
+            .ok_or_else(|| {
+                Fault::new(format_args!(
+                    "a body of {digits} bytes is over the limit of {limit}; \
                  send less, or raise --http-api-max-payload-size"
-            ))
-        })
+                ))
+            })
     }
 }
 
 /// The items of all the headers called `name`.
 fn values<'a>(headers: &[httparse::Header<'a>], name: &str) -> impl Iterator<Item = &'a [u8]> {
-    (headers.iter())
+    headers
+        .iter()
         .filter(move |header| header.name.eq_ignore_ascii_case(name))
         .flat_map(|header| header.value.split(|&byte| byte == b','))
         .map(<[u8]>::trim_ascii)

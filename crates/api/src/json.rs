@@ -22,7 +22,9 @@ pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, Fault> {
             && unit(*mark) == 0xfeff
         {
             let units = Vec::from_iter(pairs.iter().copied().map(unit));
-            let text = (String::from_utf16(&units).ok()).filter(|text| !text.contains('\0'));
+            let text = String::from_utf16(&units)
+                .ok()
+                .filter(|text| !text.contains('\0'));
             return text.map(Cow::from).ok_or_else(refusal);
         }
     }
@@ -49,7 +51,9 @@ pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T, Fault> {
 
 fn explain(error: &serde_json::Error, text: &str) -> Fault {
     let whole = error.to_string();
-    let message = (whole.rsplit_once(" at line ")).map_or(&*whole, |(message, _)| message);
+    let message = whole
+        .rsplit_once(" at line ")
+        .map_or(&*whole, |(message, _)| message);
     let is_json = || serde_json::from_str::<IgnoredAny>(text).is_ok();
     let fault = match message {
         _ if error.is_data() => Fault::new(message),
@@ -65,7 +69,8 @@ fn explain(error: &serde_json::Error, text: &str) -> Fault {
 
 /// serde_json has a limit too, but not for the values that it skips.
 fn check_depth(text: &str) -> Result<(), Fault> {
-    let (mut depth, mut is_in_string) = (0_usize, false);
+    let mut depth = 0_usize;
+    let mut is_in_string = false;
     let mut bytes = text.bytes().enumerate();
     while let Some((offset, byte)) = bytes.next() {
         match (byte, is_in_string) {

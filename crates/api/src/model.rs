@@ -138,7 +138,8 @@ impl RateLimiter {
     /// Applies a PATCH to `limiter`. A bucket that `change` omits is kept, and an empty one is
     /// removed.
     pub fn patch(limiter: &mut Option<Self>, change: Option<Self>) {
-        let (old, change) = (limiter.unwrap_or_default(), change.unwrap_or_default());
+        let old = limiter.unwrap_or_default();
+        let change = change.unwrap_or_default();
         let limits = |bucket: &TokenBucket| bucket.size > 0 && bucket.refill_time > 0;
         let new = Self {
             bandwidth: change.bandwidth.or(old.bandwidth).filter(limits),

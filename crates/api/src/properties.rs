@@ -40,7 +40,9 @@ fn serialize(request: &Request, rng: &mut Rng) -> Vec<u8> {
     headers.extend(others.into_iter().filter(|_| rng.bool()).map(String::from));
     rng.shuffle(&mut headers);
     let host = rng.choice(["", "http://localhost"]).unwrap();
-    let (method, path, headers) = (request.method, &request.path, headers.join("\r\n"));
+    let method = request.method;
+    let path = &request.path;
+    let headers = headers.join("\r\n");
     let head = format!("{method} {host}{path} HTTP/1.1\r\n{headers}\r\n\r\n");
     [head.as_bytes(), &request.body].concat()
 }
@@ -113,7 +115,8 @@ fn a_file_saved_on_windows_loads_the_same() {
     assert_eq!(load(text), Ok(expected));
 
     let latin1 = Vec::from_iter(SAMPLE.chars().map(|c| u8::try_from(c).unwrap()));
-    let (unmarked_utf16, utf32) = (b"{\0}\0", b"\xff\xfe\0\0{\0\0\0}\0\0\0");
+    let unmarked_utf16 = b"{\0}\0";
+    let utf32 = b"\xff\xfe\0\0{\0\0\0}\0\0\0";
     for (bytes, line) in [
         (&*latin1, Some(17)),
         (unmarked_utf16, Some(1)),
@@ -141,7 +144,8 @@ fn each_wrong_value_is_answered_with_its_key_and_line() {
         }
         for (wrong, ending) in [("-0.5", "\n"), ("-0.5", "\r\n"), ("'x'", "\r\n")] {
             let comma = if value.ends_with(',') { "," } else { "" };
-            let (mut lines, changed) = (lines.clone(), format!("{name}: {wrong}{comma}"));
+            let mut lines = lines.clone();
+            let changed = format!("{name}: {wrong}{comma}");
             lines[index] = &changed;
             let fault = load(lines.join(ending)).unwrap_err();
             assert!(

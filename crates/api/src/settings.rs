@@ -70,7 +70,9 @@ impl Settings {
             // These concern the process, not the machine.
             Setting::Logger(_) | Setting::Metrics(_) | Setting::Serial(_) => {}
         }
-        (self.machine_config.cpu_template).take_if(|template| template == "None");
+        self.machine_config
+            .cpu_template
+            .take_if(|template| template == "None");
     }
 
     // The guest names its devices in their order, so these two keep Firecracker's.
@@ -78,7 +80,8 @@ impl Settings {
     fn record_drive(&mut self, mut drive: Drive) {
         drive.is_read_only.get_or_insert(false);
         drive.io_engine.get_or_insert(IoEngine::Sync);
-        let (drives, is_root) = (&mut self.drives, drive.is_root_device);
+        let drives = &mut self.drives;
+        let is_root = drive.is_root_device;
         match drives.iter().position(|old| old.drive_id == drive.drive_id) {
             Some(index) => {
                 drives[index] = drive;
@@ -93,7 +96,10 @@ impl Settings {
 
     fn record_interface(&mut self, interface: Interface) {
         let interfaces = &mut self.network_interfaces;
-        if let Some(index) = (interfaces.iter()).position(|it| it.iface_id == interface.iface_id) {
+        if let Some(index) = interfaces
+            .iter()
+            .position(|it| it.iface_id == interface.iface_id)
+        {
             interfaces.swap_remove(index);
         }
         interfaces.push(interface);

@@ -13,7 +13,10 @@ use crate::Fault;
 /// blocks.
 pub fn open_output(path: &Path) -> Result<File, Fault> {
     // With a reader of our own, a FIFO opens at once and outlives its other readers.
-    (File::options().read(true).append(true).create(true))
+    File::options()
+        .read(true)
+        .append(true)
+        .create(true)
         .custom_flags((OFlags::NONBLOCK | OFlags::NOCTTY).bits().cast_signed())
         .open(path)
         .map_err(|cause| Fault::new(format_args!("cannot open {}: {cause}", path.display())))
@@ -75,7 +78,8 @@ mod tests {
         let taken = (0..1000).filter(|_| sink.write_line(line.clone())).count();
         assert!((1..1000).contains(&taken));
 
-        let (mut reader, mut text) = (open_output(&path).unwrap(), String::new());
+        let mut reader = open_output(&path).unwrap();
+        let mut text = String::new();
         reader.read_to_string(&mut text).unwrap_err();
         assert!(sink.write_line("last".into()));
         reader.read_to_string(&mut text).unwrap_err();

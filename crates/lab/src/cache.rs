@@ -198,7 +198,8 @@ mod tests {
     #[test]
     fn parallel_requests_build_once() {
         let (_root, cache) = empty_cache();
-        let (start, builds) = (Barrier::new(8), AtomicUsize::new(0));
+        let start = Barrier::new(8);
+        let builds = AtomicUsize::new(0);
         let request = || {
             start.wait();
             let entry = cache.entry("kind", &key("a"), |entry| {

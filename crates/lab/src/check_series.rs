@@ -25,7 +25,8 @@ impl Lab {
     /// the one numbered `build_from` on, that what it touches then compiles.
     pub fn check_series(&self, build_from: Option<usize>) -> Result<()> {
         // Only the debug configuration has every file that the series touches.
-        let (series, config) = (Variant::Patched.series()?, Variant::Debug.config()?);
+        let series = Variant::Patched.series()?;
+        let config = Variant::Debug.config()?;
         let source = self.linux_source(Variant::Stock)?;
         let source_key = self.linux_archive()?.key;
         for (index, patch) in series.patches().iter().enumerate() {

@@ -110,7 +110,9 @@ impl Apt {
 /// The name of the release that this machine runs.
 pub fn own_suite() -> Result<String> {
     let release = fs::read_to_string("/etc/os-release")?;
-    let codename = (release.lines()).find_map(|line| line.strip_prefix("VERSION_CODENAME="));
+    let codename = release
+        .lines()
+        .find_map(|line| line.strip_prefix("VERSION_CODENAME="));
     Ok(codename.context("/etc/os-release names no release")?.into())
 }
 

@@ -56,7 +56,8 @@ impl Kernel {
 impl Lab {
     /// The kernel of a variant, with the patches and configuration now in the checkout.
     pub fn kernel(&self, variant: Variant) -> Result<Kernel> {
-        let (series, config) = (variant.series()?, variant.config()?);
+        let series = variant.series()?;
+        let config = variant.config()?;
         let key = series
             .add_to(self.linux_archive()?.key)
             .with(&config)

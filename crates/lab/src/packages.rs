@@ -42,7 +42,8 @@ pub fn require(cache: &Cache, needs: &[Requirement]) -> Result<()> {
     if packages.is_empty() {
         return Ok(());
     }
-    let (files, names) = (files.join(", "), packages.join(" "));
+    let files = files.join(", ");
+    let names = packages.join(" ");
     ensure!(
         which::which("apt-get").is_ok(),
         "the lab needs {files}; install your distribution's equivalent of Debian's {names}"

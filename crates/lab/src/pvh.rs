@@ -140,7 +140,9 @@ pub fn write_image(
         write(APIC_BASE_BITS, &X2APIC_ENABLE.to_le_bytes())?;
     }
 
-    let (version, modules, rsdp) = (1, 1, 0);
+    let version = 1;
+    let modules = 1;
+    let rsdp = 0;
     let start_info = [
         XEN_HVM_START_MAGIC_VALUE | version << 32,
         modules << 32,

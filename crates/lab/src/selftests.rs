@@ -69,7 +69,8 @@ impl Lab {
         run.files = self.selftests()?.into();
 
         let name = format!("{host:?}").to_lowercase();
-        let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+        let mut stdout = Vec::new();
+        let mut stderr = Vec::new();
         let outcome = step(&format!("running the selftests on the {name} host"), || {
             self.run(&run, &mut stdout, &mut stderr)
         });
@@ -77,7 +78,8 @@ impl Lab {
         output.write_all(said.as_bytes())?;
         let outcome = outcome?;
         if let Some(logs) = outcome.logs {
-            let (code, logs) = (outcome.code, logs.display());
+            let code = outcome.code;
+            let logs = logs.display();
             bail!("a selftest exited with {code} on the {name} host; logs are in {logs}");
         }
         if let Some(line) = said.lines().find(|line| reports_a_skip(line)) {

@@ -123,7 +123,8 @@ impl Series {
 
         write_journal(&journal, &suspects)?;
         for file in &suspects {
-            let (from, to) = (wanted.path().join(file), tree.join(file));
+            let from = wanted.path().join(file);
+            let to = tree.join(file);
             if state(&from)? != state(&to)? {
                 // The old file may be a hard link into the pristine tree.
                 if_present(fs::remove_file(&to))?;

@@ -190,9 +190,10 @@ impl Visit<'_> for Scanner<'_> {
 
     fn visit_pat_ident(&mut self, pattern: &syn::PatIdent) {
         let name = pattern.ident.to_string();
-        match name.starts_with(char::is_uppercase) {
-            true => self.mention(vec![name]),
-            false => self.variables.push(name),
+        if name.starts_with(char::is_uppercase) {
+            self.mention(vec![name])
+        } else {
+            self.variables.push(name)
         }
         visit::visit_pat_ident(self, pattern);
     }

@@ -113,7 +113,8 @@ mod tests {
     /// Plays `script` against one holder's leaving. Before each of its hypercalls takes effect,
     /// other holders come (`+`) and go (`-`) as the next word says. Returns the switch's last state.
     fn leave_among(script: &str) -> bool {
-        let (holders, is_on) = (Holders(AtomicUsize::new(1)), Cell::new(true));
+        let holders = Holders(AtomicUsize::new(1));
+        let is_on = Cell::new(true);
         let mut words = script.split(' ');
         holders.leave(|on| {
             for step in words.next().unwrap_or_default().chars() {

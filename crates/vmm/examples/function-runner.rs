@@ -66,7 +66,10 @@ fn warm_up(kernel: &str, program: &str, command: &Command) -> Result<Snapshot> {
 
 fn invoke(snapshot: &Snapshot, command: &Command, request: &mut Request) -> Result<ResponseBox> {
     let mut body = Vec::new();
-    (request.as_reader().take(MAX_BODY as u64 + 1)).read_to_end(&mut body)?;
+    request
+        .as_reader()
+        .take(MAX_BODY as u64 + 1)
+        .read_to_end(&mut body)?;
     if body.len() > MAX_BODY {
         return Ok(failure(413, "the body is larger than 1 MiB"));
     }
@@ -77,9 +80,10 @@ fn invoke(snapshot: &Snapshot, command: &Command, request: &mut Request) -> Resu
     };
     let count = output.count(EVENT).ok_or("the guest had no counter free")?;
     let header = Header::from_bytes("X-Instructions", count.to_string()).or(Err("bad header"))?;
-    let reply = match output.status.success() {
-        true => Response::from_data(output.stdout),
-        false => Response::from_data(output.stderr).with_status_code(500),
+    let reply = if output.status.success() {
+        Response::from_data(output.stdout)
+    } else {
+        Response::from_data(output.stderr).with_status_code(500)
     };
     Ok(reply.with_header(header).boxed())
 }

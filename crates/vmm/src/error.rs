@@ -300,7 +300,8 @@ mod tests {
     #[test]
     fn the_systems_error_is_in_the_message_and_is_the_source() {
         let cause = || io::Error::from_raw_os_error(libc::EIO);
-        let (name, path) = (String::from("a"), Path::new("a"));
+        let name = String::from("a");
+        let path = Path::new("a");
         for error in [
             Err::<(), _>(cause()).context("act").unwrap_err(),
             Err::<(), _>(cause()).file_context("act", path).unwrap_err(),

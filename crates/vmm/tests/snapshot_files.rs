@@ -71,7 +71,8 @@ fn format_1_opens_whole() {
 
 #[test]
 fn a_state_that_is_cut_or_changed_anywhere_is_refused() {
-    let (files, mut random) = (Files::of_format_1(), fastrand::Rng::with_seed(7));
+    let files = Files::of_format_1();
+    let mut random = fastrand::Rng::with_seed(7);
     let whole = files.read("state");
     for place in (0..24).chain((0..200).map(|_| random.usize(..whole.len()))) {
         assert!(

@@ -60,7 +60,8 @@ pub(crate) fn has_amd_version_2(cpuid: &CpuId) -> bool {
 
 /// Leaves the guest only `counters`, which `cpuid` must be able to describe.
 pub(crate) fn limit_counters(cpuid: &mut CpuId, counters: Counters) {
-    let (general, fixed) = (u32::from(counters.general), u32::from(counters.fixed));
+    let general = u32::from(counters.general);
+    let fixed = u32::from(counters.fixed);
     let is_amd_version_2 = has_amd_version_2(cpuid);
     for entry in cpuid.as_mut_slice() {
         match entry.function {

@@ -50,7 +50,9 @@ impl Host {
         let is_intel = __cpuid(0).ebx.to_le_bytes() == *b"Genu";
         let flags = uapi::supported_flags(kvm);
         let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).ok();
-        let counters = (supported.as_ref()).and_then(|cpuid| guest_counters(kvm, cpuid, is_intel));
+        let counters = supported
+            .as_ref()
+            .and_then(|cpuid| guest_counters(kvm, cpuid, is_intel));
         // No capability reports the mediated vPMU.
         let mediated = module_switch(vendor_module(is_intel), "enable_mediated_pmu");
         Self {
@@ -86,7 +88,9 @@ impl Host {
         request.check()?;
         let subset = match request.mode {
             Mode::Off => None,
-            _ => (request.counters).of(self.counters.clone()?, self.has_any_subset)?,
+            _ => request
+                .counters
+                .of(self.counters.clone()?, self.has_any_subset)?,
         };
         let (backend, notice) = self.backend(request.mode)?;
         let nmi_cpus = self.nmi_cpus(request.mode)?;

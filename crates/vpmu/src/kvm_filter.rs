@@ -32,7 +32,8 @@ impl KvmFilter {
             Filter::Allow(events) => (KVM_PMU_EVENT_ALLOW, events),
             Filter::Deny(events) => (KVM_PMU_EVENT_DENY, events),
         };
-        let (mut codes, mut fixed_counters) = (BTreeSet::new(), 0);
+        let mut codes = BTreeSet::new();
+        let mut fixed_counters = 0;
         for event in events {
             let encodings = catalogue.encodings(event)?;
             codes.extend(encodings.codes);
@@ -76,10 +77,14 @@ impl KvmFilter {
 fn masked_entries(codes: BTreeSet<u64>) -> Vec<u64> {
     let mut entries = BTreeSet::from_iter(codes.into_iter().map(|code| code | 0xff << MASK_SHIFT));
     for bit in 0..8 {
-        let (in_code, in_mask) = (1 << (8 + bit), 1 << (MASK_SHIFT + bit));
-        let merge = |&entry: &u64| match entries.contains(&(entry ^ in_code)) {
-            true => entry & !(in_code | in_mask),
-            false => entry,
+        let in_code = 1 << (8 + bit);
+        let in_mask = 1 << (MASK_SHIFT + bit);
+        let merge = |&entry: &u64| {
+            if entries.contains(&(entry ^ in_code)) {
+                entry & !(in_code | in_mask)
+            } else {
+                entry
+            }
         };
         entries = entries.iter().map(merge).collect();
     }

@@ -11,7 +11,8 @@ mod trace;
 use trace::{Branch, Loss};
 
 fn exercise(input: &[u8]) {
-    let (mut rest, mut written) = (input, Vec::new());
+    let mut rest = input;
+    let mut written = Vec::new();
     while let Ok(Some(trace)) = tallyvm_trace::Trace::read_from(&mut rest) {
         assert_eq!(trace.complete().is_ok(), trace.gaps().is_empty());
         _ = trace.to_string();

@@ -84,7 +84,8 @@ fn run_in_lab(lab: &Lab, run: &Run) -> Result<()> {
 }
 
 fn run_here(lab: &Lab, run: &Run, directory: &Path) -> Result<()> {
-    let (bin, work) = (directory.join("bin"), directory.join("work"));
+    let bin = directory.join("bin");
+    let work = directory.join("work");
     fs::create_dir(&bin)?;
     fs::create_dir(&work)?;
     for (name, path) in package_programs().chain(lab.programs()?.on_path()) {
@@ -128,7 +129,8 @@ fn package_programs() -> impl Iterator<Item = (String, PathBuf)> {
 
 /// Gives `work` a standard output and a standard error, and then shows them.
 fn showing<T>(work: impl FnOnce(&mut Vec<u8>, &mut Vec<u8>) -> T) -> T {
-    let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+    let mut stdout = Vec::new();
+    let mut stderr = Vec::new();
     let result = work(&mut stdout, &mut stderr);
     show(&stdout, &stderr);
     result

@@ -44,7 +44,8 @@ impl Costs {
     /// perf's throttling off.
     pub fn measure() -> Self {
         let counting = median_of(|| program_a1(2 * BRANCHES));
-        let (nmis, pmis) = (interrupts("NMI:"), interrupts("PMI:"));
+        let nmis = interrupts("NMI:");
+        let pmis = interrupts("PMI:");
         let sampling = median_of(|| program_a1(PERIOD));
         Self {
             counting,

@@ -40,7 +40,8 @@ impl Route {
                 (msr::PMC0, msr::EVTSEL0, setting, 0)
             }
             Self::Fixed(index) => {
-                let (counter, setting) = (msr::FIXED_CTR0 + index, FIXED_USR << (4 * index));
+                let counter = msr::FIXED_CTR0 + index;
+                let setting = FIXED_USR << (4 * index);
                 (counter, msr::FIXED_CTR_CTRL, setting, 32 + index)
             }
             Self::Perf(id) => {

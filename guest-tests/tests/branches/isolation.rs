@@ -95,9 +95,10 @@ fn read_profile(copy: usize, rounds: usize) -> Seen {
             seen.foreign[owner] += usize::from(owner != copy);
         }
         if window.len() >= 16 && owners.iter().all(|&ends| ends == [Some(copy); 2]) {
-            match truth.windows(window.len()).any(|it| it == window) {
-                true => seen.true_windows += 1,
-                false => seen.false_windows += 1,
+            if truth.windows(window.len()).any(|it| it == window) {
+                seen.true_windows += 1
+            } else {
+                seen.false_windows += 1
             }
         }
     }

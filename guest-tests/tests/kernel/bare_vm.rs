@@ -150,7 +150,8 @@ impl BareVm {
     /// Waits for that many whole rounds, unless the guest ends or stalls first.
     pub fn wait_for_rounds(&self, count: u64) -> Outcome {
         let rounds = || self.mailbox().rounds.load(SeqCst);
-        let (target, start) = (rounds() + count + 1, Instant::now());
+        let target = rounds() + count + 1;
+        let start = Instant::now();
         while rounds() < target {
             ensure(start.elapsed() < PATIENCE, "the guest stalled")?;
             let pause = Duration::from_micros(50).max(start.elapsed() / 100);

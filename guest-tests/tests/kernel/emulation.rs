@@ -30,7 +30,8 @@ extern "C" fn emulated_instructions(mailbox: &Mailbox) {
     wrmsr(EVTSEL0, EVENT_INSTRUCTIONS | EVTSEL_OS | EVTSEL_EN);
     wrmsr(FIXED_CTR_CTRL, FIXED_RING_0);
 
-    let (few, many) = (count_exits(mailbox, 1), count_exits(mailbox, 101));
+    let few = count_exits(mailbox, 1);
+    let many = count_exits(mailbox, 101);
     mailbox.check_count(many.0.wrapping_sub(few.0), 100 * INSTRUCTIONS_PER_EXIT);
     mailbox.check_count(many.1.wrapping_sub(few.1), 100 * INSTRUCTIONS_PER_EXIT);
 

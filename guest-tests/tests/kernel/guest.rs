@@ -31,7 +31,7 @@ pub struct Mailbox {
     pub vector: AtomicU64,
     pub argument: AtomicU64,
     /// For the routine to tell its NMI handler something.
-    pub errand: AtomicU64,
+    pub request: AtomicU64,
     pub counts_are_exact: AtomicBool,
     pub stop: AtomicBool,
     pub rounds: AtomicU64,
@@ -77,7 +77,8 @@ impl Mailbox {
         let Some(place) = (unsafe { self.failed_at.load(SeqCst).as_ref() }) else {
             return Ok(());
         };
-        let (seen, expected) = (self.seen.load(SeqCst), self.expected.load(SeqCst));
+        let seen = self.seen.load(SeqCst);
+        let expected = self.expected.load(SeqCst);
         Err(format!(
             "the guest saw {seen:#x}, not {expected:#x}, at {place}"
         ))

@@ -208,7 +208,8 @@ pub fn while_the_vmm_maps_an_event() -> Outcome {
         vm.wait_for_a_round();
 
         let mapped = Event::user_branches(0).file().try_clone().unwrap();
-        let (page, shared) = (Some(FileOffset::new(mapped, 0)), libc::MAP_SHARED);
+        let page = Some(FileOffset::new(mapped, 0));
+        let shared = libc::MAP_SHARED;
         let _mapping = MmapRegion::<()>::build(page, 4096, libc::PROT_READ, shared).unwrap();
         vm.wait_for_a_round();
     }

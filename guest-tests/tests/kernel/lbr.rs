@@ -168,7 +168,8 @@ fn they_start_empty_after_another_vm() -> Outcome {
 }
 
 fn they_survive_the_turns_of_others_bit_for_bit() -> Outcome {
-    let (mut guest, mut other) = (new_guest(Mode::Passthrough), new_guest(NMI_MODE));
+    let mut guest = new_guest(Mode::Passthrough);
+    let mut other = new_guest(NMI_MODE);
     let before = guest.run(|mailbox| {
         select(SKIP_CONDITIONALS);
         record(Party::Guest);
@@ -291,7 +292,7 @@ extern "C" fn handle_pmi(mailbox: &Mailbox) {
     mailbox.check(rdmsr(DEBUGCTL), FREEZE_ON_PMI);
     mailbox.check(records_of(Party::GuestsHandler).into(), 0);
     check_own_records(mailbox);
-    mailbox.errand.store(digest(), SeqCst);
+    mailbox.request.store(digest(), SeqCst);
     apic::write_x2apic(LVTPC, AS_NMI);
 }
 
@@ -337,7 +338,7 @@ fn freeze_and_thaw(mode: Mode) -> Result<nmi::Counts, String> {
         guest.run(|mailbox| {
             Party::Guest.jump();
             mailbox.check(rdmsr(DEBUGCTL), FREEZE_ON_PMI);
-            mailbox.check(digest(), mailbox.errand.load(SeqCst));
+            mailbox.check(digest(), mailbox.request.load(SeqCst));
         })?;
     }
     Ok(guest.counts().nmi)

@@ -96,7 +96,8 @@ pub fn image() -> Range<u64> {
 fn create_memory(vm: &VmFd) -> GuestMemoryMmap {
     let ram = (GuestAddress(0), RAM_SIZE.try_into().unwrap());
     let memory = GuestMemoryMmap::from_ranges(&[ram]).unwrap();
-    let (image_start, image_end) = (image().start, image().end.next_multiple_of(PAGE));
+    let image_start = image().start;
+    let image_end = image().end.next_multiple_of(PAGE);
 
     let ram = kvm_userspace_memory_region {
         memory_size: RAM_SIZE,

@@ -80,7 +80,8 @@ fn beside_host_events_on_every_general_counter() -> Outcome {
     let hardware = Layout::here();
     let events = Vec::from_iter((0..hardware.general).map(|_| Event::user_branches(0)));
     let counts_beside = |mut guest: Puppet, check: fn(&Mailbox, Layout)| {
-        let (mut outcome, mut counts) = (Ok(()), Vec::with_capacity(events.len()));
+        let mut outcome = Ok(());
+        let mut counts = Vec::with_capacity(events.len());
         let mut work = || {
             known_loop(1000);
             outcome = guest.run(move |mailbox| check(mailbox, hardware));

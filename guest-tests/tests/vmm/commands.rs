@@ -98,7 +98,8 @@ fn counts_repeat_in_fresh_vms_and_in_clones_beside_a_noisy_neighbour() {
         let count = |vm: Vm| {
             vm.wait_ready().unwrap();
             neighbour.resume().unwrap();
-            let (before, output) = (loads(), vm.run(&command).unwrap());
+            let before = loads();
+            let output = vm.run(&command).unwrap();
             disturbed += u32::from(loads() > before);
             neighbour.pause().unwrap();
             assert!(output.counts[0].is_exact(), "{output:?}");
@@ -111,7 +112,8 @@ fn counts_repeat_in_fresh_vms_and_in_clones_beside_a_noisy_neighbour() {
         let clones = (0..20).map(|_| Vm::restore(&snapshot).start().unwrap());
         let counts = Vec::from_iter(fresh.chain(clones).map(count));
 
-        let (least, most) = (*counts.iter().min().unwrap(), *counts.iter().max().unwrap());
+        let least = *counts.iter().min().unwrap();
+        let most = *counts.iter().max().unwrap();
         println!("from {least} to {most} instructions; the neighbour counted in {disturbed} runs");
         assert!(disturbed >= 30);
         assert!(

@@ -11,7 +11,8 @@ pub struct Shell(PipeWriter, BufReader<PipeReader>);
 impl Shell {
     /// Runs the machine's `sh` for as long as `talk` does.
     pub fn talk(vm: &Vm, talk: impl FnOnce(&mut Self)) {
-        let ((input, keyboard), (screen, output)) = (io::pipe().unwrap(), io::pipe().unwrap());
+        let (input, keyboard) = io::pipe().unwrap();
+        let (screen, output) = io::pipe().unwrap();
         let sh = Command::new("sh").merge_stderr(true);
         thread::scope(|scope| {
             let running = scope.spawn(|| vm.stream(&sh, Some(input.as_fd()), output, io::sink()));

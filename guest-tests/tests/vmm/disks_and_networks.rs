@@ -67,7 +67,8 @@ fn a_guest_on_a_root_disk_moves_data_every_way_while_perf_samples() {
         let checksum = sh("md5sum < source").output().replace("  -\n", " -");
         assert_eq!(line, format!("serving {checksum} {checksum}\r\n"));
 
-        let (mut server, mut reply) = (TcpStream::connect("10.0.0.2:80").unwrap(), Vec::new());
+        let mut server = TcpStream::connect("10.0.0.2:80").unwrap();
+        let mut reply = Vec::new();
         server.write_all(b"GET /data HTTP/1.0\r\n\r\n").unwrap();
         server.read_to_end(&mut reply).unwrap();
         assert!(reply.starts_with(b"HTTP/1.1 200 OK") && reply.ends_with(&data));

@@ -86,7 +86,9 @@ const EVENTS: [Event; 4] = [
 fn check(backend: Backend, flags: &str, counting: [&str; 2]) {
     let is_emulated = backend == Emulated;
     let is_denial = flags.contains("--pmu-deny");
-    let (zero, some, any) = (0..1, 1..u64::MAX, 0..u64::MAX);
+    let zero = 0..1;
+    let some = 1..u64::MAX;
+    let any = 0..u64::MAX;
     let mut expected = Vec::new();
     for event in &EVENTS {
         for (routes, count) in [

@@ -57,7 +57,8 @@ fn holdings() -> (usize, usize, [String; 3]) {
 }
 
 fn assert_leaves_nothing(work: impl FnOnce()) {
-    let (before, threads) = (holdings(), status_field("self", "Threads:"));
+    let before = holdings();
+    let threads = status_field("self", "Threads:");
     work();
     assert_eq!(holdings(), before);
     // A thread is still counted for a moment after it has been joined.
@@ -101,7 +102,8 @@ fn vms_that_run_stop_hang_or_fail_to_start_leave_nothing_behind() {
         let builder = || Vm::builder(&config).console_input(silent.try_clone().unwrap());
         drop(builder().start().unwrap());
 
-        let (vm, mut output) = (builder().start().unwrap(), Vec::new());
+        let vm = builder().start().unwrap();
+        let mut output = Vec::new();
         let ran = vm.stream(
             &script("nproc"),
             Some(silent.as_fd()),
@@ -159,7 +161,8 @@ fn two_hundred_rounds_and_sixteen_vms_at_once_leave_nothing_behind() {
             });
             HEAP.0.load(Relaxed)
         };
-        let (early, late) = (rounds(20), rounds(180));
+        let early = rounds(20);
+        let late = rounds(180);
         assert!(late < early + 180, "{early} {late}");
 
         let vms = [(); 16].map(|()| clone());

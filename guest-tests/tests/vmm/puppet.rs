@@ -51,7 +51,8 @@ impl Puppet {
             .pmu(pmu)
             .program("pmu-puppet");
         let vm = Arc::new(Vm::builder(&config.build().unwrap()).start().unwrap());
-        let ((input, orders), (answers, output)) = (io::pipe().unwrap(), io::pipe().unwrap());
+        let (input, orders) = io::pipe().unwrap();
+        let (answers, output) = io::pipe().unwrap();
         let shared = Arc::clone(&vm);
         let command = Command::new("pmu-puppet");
         let session = move || shared.stream(&command, Some(input.as_fd()), output, io::stderr());
@@ -70,7 +71,9 @@ impl Puppet {
 
     /// Gives an order without waiting for its answer.
     pub fn send(&mut self, order: &str) {
-        (self.orders.write_all(format!("{order}\n").as_bytes())).unwrap();
+        self.orders
+            .write_all(format!("{order}\n").as_bytes())
+            .unwrap();
     }
 
     pub fn ask(&mut self, order: &str) -> String {

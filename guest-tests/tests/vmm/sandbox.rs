@@ -41,7 +41,11 @@ fn every_thread_of_run_is_confined_unless_told_otherwise() {
             let mut command = Command::new("tallyvm");
             command.args(["run", "--vsock", "v.sock,cid=9"]).args(flags);
             command.args(["--", "cat"]);
-            let mut run = (command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()).unwrap();
+            let mut run = command
+                .stdin(Stdio::piped())
+                .stdout(Stdio::piped())
+                .spawn()
+                .unwrap();
             run.stdin.as_ref().unwrap().write_all(b"?").unwrap();
             run.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
             let names = threads(&run, flags.is_empty());
@@ -145,7 +149,11 @@ fn an_ordinary_user_gets_passthrough_in_an_empty_chroot() {
             "--id jailed --start-time-us 1000 --start-time-cpu-us 0 --parent-cpu-time-us 100 \
              --config-file config.json",
         );
-        let mut vmm = (command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()).unwrap();
+        let mut vmm = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
         let mut console = BufReader::new(vmm.stdout.take().unwrap()).lines();
         let count = console.find_map(|line| line.unwrap().trim().parse::<u64>().ok());
         assert!(

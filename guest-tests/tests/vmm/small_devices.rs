@@ -76,9 +76,11 @@ fn the_host_calls(shell: &mut Shell) {
         for seed in 0..4 {
             let (mut socket, answer) = call(52);
             assert!(answer.starts_with("OK "), "{answer}");
-            let (mut sent, mut echoed) = (vec![0; 400_000], Vec::new());
+            let mut sent = vec![0; 400_000];
+            let mut echoed = Vec::new();
             fastrand::Rng::with_seed(seed).fill(&mut sent);
-            let (mut writer, data) = (socket.get_ref().try_clone().unwrap(), sent.clone());
+            let mut writer = socket.get_ref().try_clone().unwrap();
+            let data = sent.clone();
             scope.spawn(move || {
                 writer.write_all(&data).unwrap();
                 writer.shutdown(Shutdown::Write).unwrap();

@@ -68,7 +68,8 @@ impl Session {
     }
 
     fn expect(&mut self, text: &str) {
-        let (mut screen, mut byte) = (Vec::new(), [0]);
+        let mut screen = Vec::new();
+        let mut byte = [0];
         while !screen.ends_with(text.as_bytes()) {
             self.keyboard_and_screen.read_exact(&mut byte).unwrap();
             screen.extend(byte);

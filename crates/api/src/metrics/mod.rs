@@ -53,7 +53,8 @@ impl Metrics {
             self.labels.insert("id".into(), instance_id.into());
         }
         if let Some(properties) = output.properties.clone() {
-            (self.labels).insert("properties".into(), Value::from_iter(properties));
+            self.labels
+                .insert("properties".into(), Value::from_iter(properties));
         }
         Ok(())
     }
@@ -103,7 +104,11 @@ impl Metrics {
             totals.add(group, name, count);
         }
         let line = self.line(&totals);
-        if (self.sink.as_mut()).is_some_and(|sink| !sink.write_line(line)) {
+        if self
+            .sink
+            .as_mut()
+            .is_some_and(|sink| !sink.write_line(line))
+        {
             self.own.add("logger", "missed_metrics_count", 1);
             return Err(Fault::new(
                 "there is no room for the metrics; read their FIFO, or free some disk space",
@@ -135,15 +140,16 @@ impl Metrics {
 }
 
 fn zeros(group: &str) -> Value {
-    Value::from_iter(
-        schema::names(group).map(|name| match name.ends_with("_agg") {
-            true => (
+    Value::from_iter(schema::names(group).map(|name| {
+        if name.ends_with("_agg") {
+            (
                 name,
                 Value::from_iter(schema::AGGREGATE.map(|key| (key, 0))),
-            ),
-            false => (name, 0.into()),
-        }),
-    )
+            )
+        } else {
+            (name, 0.into())
+        }
+    }))
 }
 
 #[cfg(test)]

@@ -59,9 +59,10 @@ impl Connection {
             // A hang-up is reported even so.
             return PollFd::new(&self.stream, PollFlags::empty());
         }
-        match self.output.is_empty() {
-            true => PollFd::new(&self.stream, PollFlags::IN),
-            false => PollFd::new(&self.stream, PollFlags::OUT),
+        if self.output.is_empty() {
+            PollFd::new(&self.stream, PollFlags::IN)
+        } else {
+            PollFd::new(&self.stream, PollFlags::OUT)
         }
     }
 

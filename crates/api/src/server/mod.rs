@@ -97,7 +97,9 @@ impl Server {
     }
 
     fn accept(&mut self) {
-        let accepted = (self.listener.accept())
+        let accepted = self
+            .listener
+            .accept()
             .and_then(|(stream, _)| Connection::new(stream, self.max_body_size));
         match accepted {
             Ok(connection) => {

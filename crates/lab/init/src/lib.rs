@@ -91,7 +91,8 @@ mod tests {
             Message::Failure("why".to_owned()),
             Message::Exit(255),
         ];
-        let (mut stream, mut received) = (Vec::new(), Vec::new());
+        let mut stream = Vec::new();
+        let mut received = Vec::new();
         for byte in sent.iter().flat_map(Message::encode) {
             stream.push(byte);
             received.extend(Message::decode(&mut stream));

@@ -79,7 +79,9 @@ fn parameters() -> Option<Parameters> {
 /// Reads only the first CPU's entry, because the whole file is slow to generate on a large host.
 fn cpu_flags() -> Option<String> {
     let lines = BufReader::new(File::open("/proc/cpuinfo").ok()?).lines();
-    (lines.map_while(Result::ok)).find(|line| line.starts_with("flags"))
+    lines
+        .map_while(Result::ok)
+        .find(|line| line.starts_with("flags"))
 }
 
 fn read(path: &str) -> Option<String> {

@@ -51,7 +51,9 @@ impl Facts {
             self.uses_fred.then_some(Finding::Fred),
             self.about_cpus(),
             self.has_watchdog.then_some(Finding::Watchdog),
-            (self.parameters.as_ref()).and_then(|p| (!p.is_allowed).then_some(Finding::NoConsent)),
+            self.parameters
+                .as_ref()
+                .and_then(|p| (!p.is_allowed).then_some(Finding::NoConsent)),
         ];
         findings.into_iter().flatten().collect()
     }

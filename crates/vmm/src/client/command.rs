@@ -178,7 +178,8 @@ impl Command {
 
     /// Whether any of its events is the hardware's.
     pub fn needs_pmu(&self) -> bool {
-        (self.parse_events()).is_ok_and(|events| events.iter().any(Event::needs_pmu))
+        self.parse_events()
+            .is_ok_and(|events| events.iter().any(Event::needs_pmu))
     }
 
     /// The frames for all but the events.
@@ -202,7 +203,7 @@ impl Command {
         if self.may_use_perf_data() {
             frames.add::<&OsStr>(Kind::UseSockets, []);
         }
-        (frames.finish()).map_err(|problem| self.cannot_run(problem))
+        frames.finish().map_err(|problem| self.cannot_run(problem))
     }
 
     /// The events to count, and then the one to sample.

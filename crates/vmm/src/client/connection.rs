@@ -164,7 +164,10 @@ impl Connection {
 
     /// The number in a frame that should hold just one.
     pub fn parse_u32(&self, payload: &[u8]) -> Result<u32> {
-        (payload.try_into().map(u32::from_le_bytes)).map_err(|_| self.protocol_error())
+        payload
+            .try_into()
+            .map(u32::from_le_bytes)
+            .map_err(|_| self.protocol_error())
     }
 
     pub fn protocol_error(&self) -> Error {

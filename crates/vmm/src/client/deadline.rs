@@ -72,7 +72,8 @@ mod tests {
 
     #[test]
     fn time_in_which_the_process_was_stopped_is_not_the_guests() {
-        let (start, timeout) = (Instant::now(), Duration::from_secs(120));
+        let start = Instant::now();
+        let timeout = Duration::from_secs(120);
         let at = |seconds| start + Duration::from_secs(seconds);
         let mut deadline = Deadline::new(start, timeout);
         for second in 1000..1118 {

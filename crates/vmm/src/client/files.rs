@@ -80,9 +80,10 @@ fn receive(connection: &mut Connection, to: &mut impl Write) -> Result<io::Resul
             return Err(connection.protocol_error());
         };
         size += bytes.len() as u64;
-        let written = match size > connection.guest.max_file_size {
-            true => Err(io::Error::other("it is larger than the guest's memory")),
-            false => to.write_all(&bytes),
+        let written = if size > connection.guest.max_file_size {
+            Err(io::Error::other("it is larger than the guest's memory"))
+        } else {
+            to.write_all(&bytes)
         };
         if bytes.is_empty() || written.is_err() {
             return Ok(written);

@@ -45,7 +45,8 @@ enum Input {
 
 impl Invocation {
     pub fn new(mut connection: Connection, command: &Command) -> Result<Self> {
-        let (events, outputs) = (command.parse_events()?, command.output_paths()?);
+        let events = command.parse_events()?;
+        let outputs = command.output_paths()?;
         connection.deadline.set_command_timeout(command.timeout);
         connection.signaller = command.signaller.clone();
         connection.send_all(&command.describe()?);

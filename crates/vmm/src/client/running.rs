@@ -42,13 +42,17 @@ impl Running {
     pub(super) fn start(invocation: Invocation) -> Result<Self> {
         let socket = Arc::clone(&invocation.connection.socket);
         let shared = Arc::new(Mutex::new(Shared::default()));
-        let (threads_socket, threads_shared) = (Arc::clone(&socket), Arc::clone(&shared));
+        let threads_socket = Arc::clone(&socket);
+        let threads_shared = Arc::clone(&shared);
         let is_sandboxed = invocation.connection.guest.lifecycle.is_sandboxed();
         let follow = move || {
             signals::leave_to_others();
-            let outcome = panic::catch_unwind(AssertUnwindSafe(|| match is_sandboxed {
-                true => collect_confined(invocation),
-                false => invocation.collect(),
+            let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
+                if is_sandboxed {
+                    collect_confined(invocation)
+                } else {
+                    invocation.collect()
+                }
             }));
             // After a timeout the program must die now, and not when its owner next looks.
             threads_socket.cancel();
@@ -69,7 +73,10 @@ impl Running {
     /// Blocks until the command has ended.
     pub fn wait(mut self) -> Result<Output> {
         self.join();
-        (lock(&self.shared).outcome.take()).unwrap_or_else(|| Err(no_outcome()))
+        lock(&self.shared)
+            .outcome
+            .take()
+            .unwrap_or_else(|| Err(no_outcome()))
     }
 
     /// An executor may poll, and so drop, a future on the very thread that wakes it.

@@ -179,7 +179,9 @@ fn a_running_command_wakes_its_task_and_dropping_it_hangs_up() {
     let (invocation, mut guest) = invoke(&program());
     let mut running = Box::pin(Running::start(invocation).unwrap());
     assert!(running.as_mut().poll(&mut context).is_pending());
-    (guest.write_all(&frames(&[(Kind::Stdout, b"out"), SUCCESS]))).unwrap();
+    guest
+        .write_all(&frames(&[(Kind::Stdout, b"out"), SUCCESS]))
+        .unwrap();
     rung.recv().unwrap();
     let polled = running.as_mut().poll(&mut context);
     assert!(matches!(polled, Poll::Ready(Ok(output)) if output.stdout == b"out"));

@@ -65,7 +65,11 @@ impl Drive {
         // It becomes one word of the kernel's command line.
         let is_word =
             |text: &str| !text.is_empty() && text.chars().all(|c| c.is_ascii_graphic() && c != '"');
-        if let Some(uuid) = (self.partuuid.as_ref()).filter(|uuid| self.root && !is_word(uuid)) {
+        if let Some(uuid) = self
+            .partuuid
+            .as_ref()
+            .filter(|uuid| self.root && !is_word(uuid))
+        {
             return invalid(format!(
                 "{uuid:?} is not a partition's UUID; give one as blkid shows it, such as 0eaa91a0-01"
             ));

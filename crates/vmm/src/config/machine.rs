@@ -98,7 +98,9 @@ impl Machine {
         devices::check_drives(&self.drives, self.has_agent)?;
         devices::check_interfaces(&self.interfaces, self.has_agent)?;
         self.vsock.iter().try_for_each(Vsock::check)?;
-        (self.balloon.iter()).try_for_each(|balloon| balloon.check(self.memory_mib))?;
+        self.balloon
+            .iter()
+            .try_for_each(|balloon| balloon.check(self.memory_mib))?;
         Ok(self.pmu.check().map_err(pmu::Error::from)?)
     }
 

@@ -35,7 +35,8 @@ impl Vsock {
 
     /// Checks the values, as [`ConfigBuilder::build`](crate::ConfigBuilder::build) does.
     pub fn check(&self) -> Result<()> {
-        let (cid, path) = (self.guest_cid, &self.uds_path);
+        let cid = self.guest_cid;
+        let path = &self.uds_path;
         if !(Self::FIRST_GUEST_CID..u32::MAX).contains(&cid) {
             return invalid(format!(
                 "the vsock CID {cid} is reserved; choose one from 3 to {}",

@@ -14,7 +14,8 @@ pub fn new() -> Result<EventFd> {
 /// An event that raises `irq` in the guest.
 pub fn irqfd(vm: &VmFd, irq: u32) -> Result<EventFd> {
     let event = new()?;
-    (vm.register_irqfd(&event, irq)).context("connect a device's interrupt")?;
+    vm.register_irqfd(&event, irq)
+        .context("connect a device's interrupt")?;
     Ok(event)
 }
 

@@ -60,9 +60,10 @@ impl Mapping {
 
     /// A host without huge pages refuses, and is only slower.
     pub fn use_huge_pages(&self, is_on: bool) {
-        let advice = match is_on {
-            true => Advice::LinuxHugepage,
-            false => Advice::LinuxNoHugepage,
+        let advice = if is_on {
+            Advice::LinuxHugepage
+        } else {
+            Advice::LinuxNoHugepage
         };
         // SAFETY: the range is a mapping of ours, and this advice leaves its contents alone.
         _ = unsafe { mm::madvise(self.start.cast(), self.size, advice) };

@@ -132,9 +132,10 @@ impl FileBacked {
         let is_inside = range.start > 0
             && self.extents.contains(range.start - 1)
             && self.extents.contains(range.end);
-        let allowed = match range.end - range.start < SHORT_RUN {
-            true => MAX_SPLITS / 2,
-            false => MAX_SPLITS,
+        let allowed = if range.end - range.start < SHORT_RUN {
+            MAX_SPLITS / 2
+        } else {
+            MAX_SPLITS
         };
         !is_inside || self.splits < allowed
     }

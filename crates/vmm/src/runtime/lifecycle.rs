@@ -251,13 +251,18 @@ impl Lifecycle {
 
     pub fn wait_timeout(&self, timeout: Duration) -> Result<Option<Exit>> {
         let guard = lock(&self.activity);
-        drop((self.changed).wait_timeout_while(guard, timeout, |_| !self.has_ended()));
+        drop(
+            self.changed
+                .wait_timeout_while(guard, timeout, |_| !self.has_ended()),
+        );
         self.has_ended().then(|| self.wait()).transpose()
     }
 
     /// Waits until one of `fds` is ready, and then returns true, or until the machine has ended.
     pub fn poll(&self, fds: &[(BorrowedFd<'_>, PollFlags)]) -> io::Result<bool> {
-        let mut fds: Vec<_> = (fds.iter().copied())
+        let mut fds: Vec<_> = fds
+            .iter()
+            .copied()
             .chain([(self.ended_event.as_fd(), PollFlags::IN)])
             .map(|(fd, flags)| PollFd::from_borrowed_fd(fd, flags))
             .collect();
@@ -282,7 +287,9 @@ impl Lifecycle {
         struct Listed<'a>(&'a Lifecycle, Pid);
         impl Drop for Listed<'_> {
             fn drop(&mut self) {
-                (lock(&self.0.activity).vcpu_threads).retain(|&thread| thread != self.1);
+                lock(&self.0.activity)
+                    .vcpu_threads
+                    .retain(|&thread| thread != self.1);
             }
         }
         let listed = Listed(self, rustix::thread::gettid());

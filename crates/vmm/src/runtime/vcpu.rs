@@ -94,7 +94,8 @@ impl VcpuRunner {
     }
 
     fn send_state(&mut self, lifecycle: &Lifecycle) {
-        let state = (self.settle(lifecycle))
+        let state = self
+            .settle(lifecycle)
             .and_then(|()| VcpuState::save(&self.vcpu, &self.processor, &self.plan));
         _ = self.states.send(state);
     }

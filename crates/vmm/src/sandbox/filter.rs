@@ -105,7 +105,8 @@ fn search(
     let middle = ranges[0].0.midpoint(end);
     let split = ranges.partition_point(|(start, _)| *start <= middle);
     let (lower, upper) = ranges.split_at(split.clamp(1, ranges.len() - 1));
-    let (boundary, fork) = (upper[0].0, program.len());
+    let boundary = upper[0].0;
+    let fork = program.len();
     program.push(jump(BPF_JGE, boundary, 0, 0));
     search(lower, boundary, program)?;
     let distance = program.len() - fork - 1;

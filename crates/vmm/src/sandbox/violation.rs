@@ -57,7 +57,8 @@ impl fmt::Display for Violation {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let known = usize::try_from(self.call).ok().and_then(Sysno::new);
         let name = known.map_or("unknown", |call| call.name());
-        let (call, [first, second, third]) = (self.call, self.arguments);
+        let call = self.call;
+        let [first, second, third] = self.arguments;
         write!(
             formatter,
             "system call {call}, {name}({first:#x}, {second:#x}, {third:#x})"

@@ -49,7 +49,9 @@ fn decode(bytes: &[u8]) -> Result<(u32, State), String> {
     }
     let (header, body) = bytes.split_first_chunk::<20>().ok_or_else(truncated)?;
     let word = |index: usize| u32::from_le_bytes(header.as_chunks().0[index]);
-    let (version, size, checksum) = (word(2), word(3) as usize, word(4));
+    let version = word(2);
+    let size = word(3) as usize;
+    let checksum = word(4);
     if !(1..=VERSION).contains(&version) {
         return Err(format!(
             "its format has version {version}, and this release reads up to {VERSION}; use a newer \

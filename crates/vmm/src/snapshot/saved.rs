@@ -48,7 +48,8 @@ impl Snapshot {
     /// Reads and checks the state, and that the memory is the one that goes with it.
     /// This needs no KVM.
     pub fn open(state: impl AsRef<Path>, memory: impl AsRef<Path>) -> Result<Self> {
-        let (path, memory_path) = (state.as_ref(), memory.as_ref());
+        let path = state.as_ref();
+        let memory_path = memory.as_ref();
         let (_, state) = format::read(path)?;
         let input = Input::check(memory_path, memory_file::READ)?;
         let memory = input.open()?;
@@ -144,7 +145,8 @@ impl Snapshot {
 
 impl fmt::Debug for Snapshot {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        (formatter.debug_struct("Snapshot"))
+        formatter
+            .debug_struct("Snapshot")
             .field("path", &self.path)
             .field("machine", &self.machine)
             .finish_non_exhaustive()

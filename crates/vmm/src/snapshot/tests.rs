@@ -47,7 +47,8 @@ impl Machine {
             let address = GuestAddress(MIB + self.random.u64(..32) * PAGE);
             self.memory.write_slice(&[byte; 4096], address).unwrap();
         }
-        let (state, memory) = (self.path("state"), self.path(name));
+        let state = self.path("state");
+        let memory = self.path(name);
         let last = self.last.as_ref();
         let files = Files::open(&state, &memory, &[], last).map_err(|it| it.to_string())?;
         let contents = Contents {
@@ -167,7 +168,8 @@ fn a_diff_overwrites_no_memory_that_it_needs() {
     for needed in ["full", "1"] {
         assert_refused(machine.save(needed), "a diff would overwrite");
     }
-    let (full, last) = (machine.path("full"), machine.last.as_ref());
+    let full = machine.path("full");
+    let last = machine.last.as_ref();
     let swapped = Files::open(&full, &machine.path("state"), &[], last).map(drop);
     assert_refused(swapped.map_err(|it| it.to_string()), "the state would");
 
@@ -189,7 +191,8 @@ fn the_outputs_are_two_files_and_neither_is_an_input() {
         ("new", "./new", "two files"),
         ("new", "hard", "made from"),
     ] {
-        let (state, memory) = (machine.path(state), machine.path(memory));
+        let state = machine.path(state);
+        let memory = machine.path(memory);
         let opened = Files::open(&state, &memory, &[&machine.path("full")], None).map(drop);
         assert_refused(opened.map_err(|it| it.to_string()), words);
     }

@@ -150,9 +150,10 @@ impl Config {
             ));
         }
         // Linux unpacks the whole ramdisk before it frees any of it.
-        let needed = match must_suit_linux {
-            true => memory_for_linux(&self.kernel, &self.machine, 2 * ramdisk),
-            false => kernel_end + ramdisk,
+        let needed = if must_suit_linux {
+            memory_for_linux(&self.kernel, &self.machine, 2 * ramdisk)
+        } else {
+            kernel_end + ramdisk
         };
         if self.machine.memory() < needed {
             return Err(Error::TooLittleMemory {

@@ -39,7 +39,8 @@ impl InstalledKernel {
 
     fn under(root: &Path, running: &str) -> Option<Self> {
         let ranked = |entry: fs::DirEntry| {
-            let (modules, release) = (entry.path(), entry.file_name().into_string().ok()?);
+            let modules = entry.path();
+            let release = entry.file_name().into_string().ok()?;
             let indexed = fs::metadata(modules.join(INDEX)).ok()?.modified().ok()?;
             let in_boot = root.join(format!("boot/vmlinuz-{release}"));
             let image = [modules.join("vmlinuz"), in_boot]

@@ -98,7 +98,8 @@ impl Vm {
 
 impl fmt::Debug for Vm {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        (formatter.debug_struct("Vm"))
+        formatter
+            .debug_struct("Vm")
             .field("vcpus", &self.vcpus)
             .finish_non_exhaustive()
     }

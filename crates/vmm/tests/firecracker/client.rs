@@ -12,7 +12,8 @@ pub fn send(socket: &Path, request: &str) -> (u16, Value) {
     let [method, path, body] = [(); 3].map(|()| parts.next().unwrap_or_default());
     let length = body.len();
     let message = format!("{method} {path} HTTP/1.0\r\nContent-Length: {length}\r\n\r\n{body}");
-    let (mut stream, mut reply) = (UnixStream::connect(socket).unwrap(), String::new());
+    let mut stream = UnixStream::connect(socket).unwrap();
+    let mut reply = String::new();
     stream.write_all(message.as_bytes()).unwrap();
     stream.read_to_string(&mut reply).unwrap();
     let (head, body) = reply.split_once("\r\n\r\n").expect(request);

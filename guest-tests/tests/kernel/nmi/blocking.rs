@@ -30,7 +30,7 @@ pub fn the_guest_is_blocked_again_on_entry() -> Outcome {
 
     extern "C" fn handler(mailbox: &Mailbox) {
         handle_pmi_and_unmask(mailbox);
-        if let Some(exit) = mailbox.errand.swap(0, SeqCst).checked_sub(1) {
+        if let Some(exit) = mailbox.request.swap(0, SeqCst).checked_sub(1) {
             EXITS[usize::try_from(exit).unwrap()]();
             expect(mailbox, &mailbox.nmis, 0, || overflow_after(1));
         }
@@ -39,7 +39,7 @@ pub fn the_guest_is_blocked_again_on_entry() -> Outcome {
         prepare(mailbox, handler);
         while mailbox.next_round() {
             for exit in 1..=EXITS.len() as u64 {
-                mailbox.errand.store(exit, SeqCst);
+                mailbox.request.store(exit, SeqCst);
                 expect(mailbox, &mailbox.pmis, 2, || overflow_after(1));
             }
         }

@@ -25,7 +25,8 @@ fn aim_at(guest: &str, routine: Routine, least_replays: u64) -> Result<Counts, S
     let polls = sender.polls();
     sent.and(vm.finish())?;
 
-    let (counts, pmis) = (vm.counts().nmi, vm.mailbox().pmis.load(SeqCst));
+    let counts = vm.counts().nmi;
+    let pmis = vm.mailbox().pmis.load(SeqCst);
     let delay = sender.worst_delay();
     println!("a guest that {guest}: worst delay {delay:?} (simulated), {pmis} PMIs, {counts:?}");
     ensure(

@@ -43,7 +43,8 @@ fn follow(policy: Policy, steps: &[(u64, bool)]) -> Outcome {
 }
 
 pub fn on_demand_is_a_plain_switch_for_ring_3() -> Outcome {
-    let (on, off) = ((START, true), (STOP, false));
+    let on = (START, true);
+    let off = (STOP, false);
     follow(Policy::OnDemand, &[(0, false), on, on, off, off, on])
 }
 

@@ -46,7 +46,8 @@ fn check_delivery(mailbox: &Mailbox, lvtpc: u32) {
     take_interrupts();
     mailbox.check(claim(mailbox).into(), 1);
 
-    let (delivery, vector) = (lvtpc & (MASKED | DELIVERY_MODE), lvtpc & VECTOR);
+    let delivery = lvtpc & (MASKED | DELIVERY_MODE);
+    let vector = lvtpc & VECTOR;
     // The high half tells which value failed.
     let check = |seen: u64, expected: u64| {
         let tag = u64::from(lvtpc) << 32;

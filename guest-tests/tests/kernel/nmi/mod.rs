@@ -263,7 +263,8 @@ fn a_pmi_that_outlasts_the_vcpus_turn_needs_waiting_for() {
 #[ignore = "a sweep: `cargo lab check-all slow-tests` runs it"]
 fn no_pmi_is_lost_or_doubled_over_a_sweep_of_skid_and_phase() {
     let mut all = Totals::default();
-    let (xapic, x2apic) = (Host::switchable, || Host::switchable().x2apic());
+    let xapic = Host::switchable;
+    let x2apic = || Host::switchable().x2apic();
     let hosts = [xapic(), x2apic(), xapic(), x2apic(), xapic()];
     for (skid, host) in [0, 20, 300, 1500, skid::LONG].into_iter().zip(hosts) {
         all += on_host(host.skid(skid), || {

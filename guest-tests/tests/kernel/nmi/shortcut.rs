@@ -124,7 +124,7 @@ pub fn a_single_step_traps_right_after_the_write() -> Outcome {
 pub fn a_pmi_latched_in_the_handler_survives_the_write_and_an_exit() -> Outcome {
     extern "C" fn handler(mailbox: &Mailbox) {
         handle_pmi_and_unmask(mailbox);
-        if mailbox.errand.swap(0, SeqCst) != 0 {
+        if mailbox.request.swap(0, SeqCst) != 0 {
             overflow_after(1);
             known_loop(1);
             unmask();
@@ -134,7 +134,7 @@ pub fn a_pmi_latched_in_the_handler_survives_the_write_and_an_exit() -> Outcome 
     extern "C" fn routine(mailbox: &Mailbox) {
         prepare(mailbox, handler);
         while mailbox.next_round() {
-            mailbox.errand.store(1, SeqCst);
+            mailbox.request.store(1, SeqCst);
             call_kvm();
             expect(mailbox, &mailbox.pmis, 2, || overflow_after(1));
         }

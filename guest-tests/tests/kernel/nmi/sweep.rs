@@ -155,7 +155,7 @@ extern "C" fn around_clearing_and_calling_the_vmm(mailbox: &Mailbox) {
 extern "C" fn in_the_handler(mailbox: &Mailbox) {
     extern "C" fn handler(mailbox: &Mailbox) {
         handle_pmi_and_unmask(mailbox);
-        let seed = mailbox.errand.swap(0, SeqCst);
+        let seed = mailbox.request.swap(0, SeqCst);
         if seed != 0 {
             let distance = mailbox.argument.load(SeqCst) + 2 * MARGIN;
             overflow_before(&mut Rng::with_seed(seed), distance, MARGIN, call_kvm);
@@ -163,7 +163,7 @@ extern "C" fn in_the_handler(mailbox: &Mailbox) {
     }
     prepare(mailbox, handler);
     each_round(mailbox, |random, _| {
-        mailbox.errand.store(random.u64(1..), SeqCst);
+        mailbox.request.store(random.u64(1..), SeqCst);
         call_kvm();
         expect(mailbox, &mailbox.pmis, 2, || overflow_after(1));
     });
@@ -226,10 +226,8 @@ pub struct Sweep {
 
 impl Sweep {
     pub fn run(self) -> Result<Totals, String> {
-        let (options, routine) = (
-            with_policy(self.policy, self.skid.into()),
-            self.exit.routine(),
-        );
+        let options = with_policy(self.policy, self.skid.into());
+        let routine = self.exit.routine();
         let totals = match self.exit {
             Exit::Timer | Exit::Preemption => {
                 let timer = Timer::new();
@@ -274,7 +272,8 @@ impl Sweep {
             return Ok(0);
         }
         let rounds = || vm.mailbox().rounds.load(SeqCst);
-        let (target, mut sender) = (rounds() + self.rounds_with_host_nmis, Sender::new());
+        let target = rounds() + self.rounds_with_host_nmis;
+        let mut sender = Sender::new();
         while rounds() < target {
             let before = rounds();
             sender.send(50)?;

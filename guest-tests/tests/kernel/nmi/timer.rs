@@ -30,7 +30,8 @@ impl Timer {
     pub fn vmm(&self, skid: u32) -> impl FnMut(&VcpuFd) + Send + use<> {
         let mut timer = self.handle();
         let spare = Duration::from_nanos(100 + u64::from(skid) / 3);
-        let (mut last_call, mut round_trip) = (Instant::now(), Duration::MAX);
+        let mut last_call = Instant::now();
+        let mut round_trip = Duration::MAX;
         move |_| {
             let now = Instant::now();
             round_trip = round_trip.min(now - last_call);

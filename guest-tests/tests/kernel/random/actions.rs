@@ -152,7 +152,8 @@ impl Actor<'_> {
     }
 
     fn any_value(&mut self, msr: u32) -> u64 {
-        let (noise, hardware) = (self.random.u64(..), self.shadow.hardware);
+        let noise = self.random.u64(..);
+        let hardware = self.shadow.hardware;
         // What would make sense to the hardware, hidden counters and AnyThread included.
         let likely = match msr {
             EVTSEL0..LBR_SELECT => EVENTS[self.random.usize(..EVENTS.len())] | noise & 0x73_0000,
@@ -184,7 +185,8 @@ impl Actor<'_> {
     }
 
     fn count_exactly(&mut self) {
-        let (start, spins) = (self.random.u64(..COUNTER_MASK), self.random.u64(1..2000));
+        let start = self.random.u64(..COUNTER_MASK);
+        let spins = self.random.u64(1..2000);
         let index = self.prepare(COUNT_BRANCHES, start);
         let nmis = self.mailbox.nmis.load(SeqCst);
         self.shadow.let_run(1 << index);

@@ -79,7 +79,8 @@ impl Kvm {
 
 /// Every subset that a request may ask for, in a seeded order.
 fn subsets(has_lbr: bool, random: &mut Rng) -> Vec<Layout> {
-    let (all, fewest_fixed) = (Layout::offered(), has_lbr.into());
+    let all = Layout::offered();
+    let fewest_fixed = has_lbr.into();
     let with = |general| (fewest_fixed..=all.fixed).map(move |fixed| Layout { general, fixed });
     let mut subsets = Vec::from_iter((2..=all.general).flat_map(with));
     random.shuffle(&mut subsets);
@@ -106,7 +107,8 @@ fn exercise(
     totals: &mut Totals,
 ) -> Outcome {
     let mut guest = Puppet::new(request);
-    let (hardware, has_lbr) = (Layout::here(), request.lbr);
+    let hardware = Layout::here();
+    let has_lbr = request.lbr;
     guest.run(move |_| actions::begin(hardware, has_lbr))?;
     for _ in 0..SPELLS {
         let seed = random.u64(..);
@@ -121,7 +123,7 @@ fn exercise(
         } else {
             spell();
         }
-        let register = guest.mailbox().errand.load(SeqCst);
+        let register = guest.mailbox().request.load(SeqCst);
         outcome.map_err(|error| format!("at register {register:#x}, {error}"))?;
         guest.idle()?;
     }
@@ -148,10 +150,12 @@ fn run(kvm: Kvm, seed: u64, vms: usize) -> Outcome {
     let subsets = [false, true].map(|has_lbr| subsets(has_lbr, &mut random));
     // The last of the boot's messages, about the clock, comes a second late.
     thread::sleep(Duration::from_secs(2));
-    let (log, mut totals) = (KernelLog::from_now(), Totals::default());
+    let log = KernelLog::from_now();
+    let mut totals = Totals::default();
     let turns = Neighbours::during(kvm.second_vm(), random.u64(..), |neighbours| {
         (0..vms).try_for_each(|number| {
-            let (lap, kind) = (number / kinds.len(), number % kinds.len());
+            let lap = number / kinds.len();
+            let kind = number % kinds.len();
             let mut request = kinds[kind].clone();
             let subsets = &subsets[usize::from(request.lbr)];
             // Kinds with and without the LBR alternate.

@@ -104,7 +104,8 @@ impl Neighbours {
             EVTSEL0..LBR_SELECT | LBR_INFO.. => u64::from(msr),
             _ => MARK | u64::from(msr),
         };
-        let (layout, has_lbr) = (Layout::offered(), self.pmu.lbr);
+        let layout = Layout::offered();
+        let has_lbr = self.pmu.lbr;
         let marked = move || {
             let general = (1..layout.general).flat_map(|index| [A_PMC0 + index, EVTSEL0 + index]);
             general
@@ -179,9 +180,12 @@ impl Neighbours {
 
 fn nap(random: &mut Rng) -> Duration {
     // With a debug host's checks, turns would fill the naps, and the guest would hardly run.
-    static STRETCH: LazyLock<u32> = LazyLock::new(|| match Path::new("/proc/lockdep").exists() {
-        true => 8,
-        false => 1,
+    static STRETCH: LazyLock<u32> = LazyLock::new(|| {
+        if Path::new("/proc/lockdep").exists() {
+            8
+        } else {
+            1
+        }
     });
     Duration::from_nanos(random.u64(1..100_000)) * *STRETCH
 }

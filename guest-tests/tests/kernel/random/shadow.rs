@@ -94,15 +94,15 @@ impl Shadow {
             DEBUGCTL if self.has_lbr => Register::DebugControl,
             LBR_SELECT if self.has_lbr => Register::Lbr(0),
             LBR_TOS if self.has_lbr => Register::Lbr(1),
-            _ => (among(PMC0, general)
+            _ => among(PMC0, general)
                 .or(among(A_PMC0, general))
-                .map(Register::Counter))
-            .or(among(FIXED_CTR0, fixed).map(|it| Register::Counter(FIRST_FIXED + it)))
-            .or(among(EVTSEL0, general).map(Register::Selector))
-            .or(record(LBR_FROM, 0))
-            .or(record(LBR_TO, 1))
-            .or(record(LBR_INFO, 2))
-            .unwrap_or(Register::Absent),
+                .map(Register::Counter)
+                .or(among(FIXED_CTR0, fixed).map(|it| Register::Counter(FIRST_FIXED + it)))
+                .or(among(EVTSEL0, general).map(Register::Selector))
+                .or(record(LBR_FROM, 0))
+                .or(record(LBR_TO, 1))
+                .or(record(LBR_INFO, 2))
+                .unwrap_or(Register::Absent),
         }
     }
 
@@ -157,13 +157,14 @@ impl Shadow {
     }
 
     fn begin_access(&mut self, mailbox: &Mailbox, register: u32) -> u64 {
-        mailbox.errand.store(register.into(), SeqCst);
+        mailbox.request.store(register.into(), SeqCst);
         self.accesses += 1;
         now()
     }
 
     pub fn write(&mut self, mailbox: &Mailbox, msr: u32, value: u64) {
-        let (register, start) = (self.register(msr), self.begin_access(mailbox, msr));
+        let register = self.register(msr);
+        let start = self.begin_access(mailbox, msr);
         if !try_wrmsr(msr, value) {
             self.faults += 1;
             let is_writable = !matches!(register, Register::Status | Register::Absent);

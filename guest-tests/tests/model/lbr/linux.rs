@@ -80,7 +80,8 @@ fn a_guest_records_its_own_branches() {
         })
     });
 
-    let (first, end) = (CODE + start.len() as u64, CODE + code.len() as u64);
+    let first = CODE + start.len() as u64;
+    let end = CODE + code.len() as u64;
     let expected = [
         (first, first + 2),
         (first + 4, first + 6),

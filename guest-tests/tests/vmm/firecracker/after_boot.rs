@@ -46,7 +46,11 @@ fn pauses_lose_no_count_and_a_running_vm_follows_firecrackers_rules() {
         symlink(env::var_os("TALLYVM_KERNEL").unwrap(), "vmlinux").unwrap();
         let mut command = Command::new("tallyvm");
         command.args(["--api-sock", "api", "--level", "Off"]);
-        let mut vmm = (command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()).unwrap();
+        let mut vmm = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
         let socket = Path::new("api");
         wait_until(|| UnixStream::connect(socket).is_ok());
         play(socket, SETUP);

@@ -258,7 +258,8 @@ fn fctools_configures_boots_pauses_resumes_and_stops_a_vm() {
             let mut files = Files::new();
             let mut data = files.machine(env::var_os("TALLYVM_KERNEL").unwrap());
             add_devices(&mut data, &mut files);
-            let (machine, second) = (data.machine_configuration.clone(), files.input("second"));
+            let machine = data.machine_configuration.clone();
+            let second = files.input("second");
             let mut vm = start(files, InitMethod::ViaApiCalls, data).await;
             assert_eq!(vm.get_machine_configuration().await.unwrap(), machine);
             let refusal = vm.get_mmds_untyped().await;

@@ -23,7 +23,8 @@ fn request() -> Request {
 /// refuses with the same.
 #[track_caller]
 fn check_unfit(expected: &[(&str, &str)]) {
-    let (report, text) = (doctor_json(), sh("tallyvm doctor").output());
+    let report = doctor_json();
+    let text = sh("tallyvm doctor").output();
     assert_eq!(report["modes"]["nmi-passthrough"]["available"], false);
     assert_eq!(report["nmi"]["fit"], false);
     let findings = report["nmi"]["findings"].as_array().unwrap();

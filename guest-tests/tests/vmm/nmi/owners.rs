@@ -70,7 +70,8 @@ const WATCHDOG_NMIS: u64 = 30;
 
 /// The watchdog's period is too long to simulate, so its counter of cycles is moved on.
 fn watchdog_barks(guest: &mut Puppet) {
-    let (cycles, nearly_full) = (msr::FIXED_CTR0 + 1, (1_u64 << 48) - 100);
+    let cycles = msr::FIXED_CTR0 + 1;
+    let nearly_full = (1_u64 << 48) - 100;
     for _ in 0..WATCHDOG_NMIS {
         guest.tell(&format!("wrmsr 1 {cycles} {nearly_full}"));
     }
@@ -137,7 +138,8 @@ fn without_tracking_only_the_hypercall_returns_a_hosts_nmi() {
         thread::sleep(Duration::from_millis(1));
         let asking = thread::spawn(ask_host_for_backtraces);
         thread::sleep(Duration::from_millis(5));
-        let (guests_log, hosts_log) = (guest.take_log(), take_host_log());
+        let guests_log = guest.take_log();
+        let hosts_log = take_host_log();
         assert!(guests_log.contains(UNKNOWN_NMI), "{guests_log}");
         assert!(hosts_log.contains("Sending NMI from CPU 0"), "{hosts_log}");
         assert!(!hosts_log.contains(CPU_1_ANSWERED), "{hosts_log}");

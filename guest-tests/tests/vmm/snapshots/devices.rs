@@ -113,7 +113,8 @@ fn check_clone(clone: &Vm) {
 #[test]
 fn a_clone_of_merged_diffs_has_every_device_and_so_has_one_through_the_api() {
     on_host(intel().lab_only(), || {
-        let (vm, listener) = (with_every_device(), UnixListener::bind("v_7").unwrap());
+        let vm = with_every_device();
+        let listener = UnixListener::bind("v_7").unwrap();
         vm.launch(&script("vsock-peer call 7 < /dev/null; touch /hung-up"))
             .unwrap();
         let _connection = listener.accept().unwrap();

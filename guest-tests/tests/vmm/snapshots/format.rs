@@ -88,10 +88,12 @@ unsafe extern "C" {
 }
 
 fn payload_as_elf() -> Vec<u8> {
-    let (start, end) = (&raw const payload, &raw const payload_end);
+    let start = &raw const payload;
+    let end = &raw const payload_end;
     // SAFETY: the labels enclose constant bytes.
     let code = unsafe { slice::from_raw_parts(start, end.addr() - start.addr()) };
-    let (address, size) = (1 << 20, code.len() as u64);
+    let address = 1 << 20;
+    let size = code.len() as u64;
     let header = [
         0x01_0102_464c_457f,
         0,
@@ -108,7 +110,8 @@ fn payload_as_elf() -> Vec<u8> {
 }
 
 fn with_console(builder: VmBuilder<'_>) -> (Vm, io::PipeWriter, io::PipeReader) {
-    let ((input, keyboard), (screen, output)) = (io::pipe().unwrap(), io::pipe().unwrap());
+    let (input, keyboard) = io::pipe().unwrap();
+    let (screen, output) = io::pipe().unwrap();
     let vm = builder.console_input(input).console_output(output).start();
     (vm.unwrap(), keyboard, screen)
 }
@@ -123,7 +126,8 @@ fn take_snapshot(mode: Mode) {
         Some(Filter::Deny(vec!["cache-misses".parse().unwrap()])),
     );
     pmu.msrs = (mode != Mode::Kvm).then(Default::default);
-    let (mut drive, mut interface) = (Drive::new("a", "disk"), Interface::new("b", "tap0"));
+    let mut drive = Drive::new("a", "disk");
+    let mut interface = Interface::new("b", "tap0");
     drive.limit.bytes = Some(TokenBucket::new(1, std::time::Duration::from_secs(1)));
     interface.mac = Some([6, 0, 0, 0, 0, 1].into());
     let config = Config::builder("payload")

@@ -147,7 +147,8 @@ fn dsdt(has_keyboard: bool, virtio: &[MmioSlot]) -> Sdt {
 /// Microsoft's VM generation ID, and the event device that announces a new one. Linux then reseeds.
 fn generation_id(body: &mut Vec<u8>) {
     const CHANGED: u8 = 0x80;
-    let (path, address) = ("\\_SB_.VGEN", layout::GENERATION_ID);
+    let path = "\\_SB_.VGEN";
+    let address = layout::GENERATION_ID;
     aml::Device::new(
         path.into(),
         vec![

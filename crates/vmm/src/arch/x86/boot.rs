@@ -61,7 +61,9 @@ pub fn load(
         ),
     ];
     for (address, bytes) in contents {
-        (Cursor { memory, address }.write_all(&bytes)).context("write the guest's boot data")?;
+        Cursor { memory, address }
+            .write_all(&bytes)
+            .context("write the guest's boot data")?;
     }
     Ok(())
 }
@@ -94,7 +96,9 @@ fn load_ramdisk(memory: &GuestRam, image: &BootImage<'_>, machine: &Machine) -> 
 }
 
 fn low_address(value: u64) -> Result<u32> {
-    (u32::try_from(value).map_err(io::Error::other)).context("place boot data below 4 GiB")
+    u32::try_from(value)
+        .map_err(io::Error::other)
+        .context("place boot data below 4 GiB")
 }
 
 struct Cursor<'a> {
@@ -104,7 +108,9 @@ struct Cursor<'a> {
 
 impl Write for Cursor<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        (self.memory.write_slice(bytes, GuestAddress(self.address))).map_err(io::Error::other)?;
+        self.memory
+            .write_slice(bytes, GuestAddress(self.address))
+            .map_err(io::Error::other)?;
         self.address += bytes.len() as u64;
         Ok(bytes.len())
     }

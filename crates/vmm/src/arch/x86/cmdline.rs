@@ -139,7 +139,8 @@ fn virtio_devices(count: usize, chipset: Chipset) -> Vec<String> {
 
 /// Linux gives init whatever follows the first word `--` that is not within quotes.
 fn split_before_init(arguments: &str) -> (&str, &str) {
-    let (mut offset, mut is_quoted) = (0, false);
+    let mut offset = 0;
+    let mut is_quoted = false;
     for word in arguments.split(|c: char| c.is_ascii_whitespace()) {
         if word == "--" && !is_quoted {
             return arguments.split_at(offset);

@@ -39,8 +39,9 @@ pub fn host_is_qemu_tcg() -> bool {
 
 /// All that KVM supports, less nested virtualization.
 pub fn features(kvm: &Kvm) -> Result<CpuId> {
-    let mut cpuid =
-        (kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)).context("ask KVM for its CPUID")?;
+    let mut cpuid = kvm
+        .get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)
+        .context("ask KVM for its CPUID")?;
     for entry in cpuid.as_mut_slice() {
         match entry.function {
             FEATURES => {
@@ -83,7 +84,8 @@ impl Topology {
 
 /// The CPUID of vCPU `index`. Its APIC ID is its index.
 pub fn with_topology(features: &CpuId, index: u8, topology: Topology) -> Result<CpuId> {
-    let (id, Topology { count, threads }) = (u32::from(index), topology);
+    let id = u32::from(index);
+    let Topology { count, threads } = topology;
     let ids = count.next_power_of_two();
     let is_amd = features
         .as_slice()
@@ -122,7 +124,9 @@ pub fn with_topology(features: &CpuId, index: u8, topology: Topology) -> Result<
         }
         entries.push(entry);
     }
-    (CpuId::from_entries(&entries).map_err(io::Error::other)).context("build a vCPU's CPUID")
+    CpuId::from_entries(&entries)
+        .map_err(io::Error::other)
+        .context("build a vCPU's CPUID")
 }
 
 fn is_cache(entry: &kvm_cpuid_entry2) -> bool {

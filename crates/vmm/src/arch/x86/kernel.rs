@@ -113,12 +113,15 @@ impl Kernel {
 
         // It unpacks itself at its preferred address, or at the next aligned one if that is later.
         let alignment = u64::from(header.kernel_alignment).max(1);
-        let unpacked_at = (KERNEL_START.next_multiple_of(alignment)).max(header.pref_address);
+        let unpacked_at = KERNEL_START
+            .next_multiple_of(alignment)
+            .max(header.pref_address);
         Ok(Self {
             file: input.clone(),
             is_bzimage: true,
             entry: KERNEL_START + BZIMAGE_ENTRY_64,
-            end: (unpacked_at.saturating_add(header.init_size.into()))
+            end: unpacked_at
+                .saturating_add(header.init_size.into())
                 .max(KERNEL_START + input.size),
             max_cmdline: MAX_CMDLINE.min(header.cmdline_size as usize),
         })

@@ -34,7 +34,8 @@ pub fn table(cpus: u8) -> Vec<u8> {
     pointer[10] = checksum(&pointer);
 
     let entries = entries(cpus);
-    let (count, entries) = (entries.len(), entries.concat());
+    let count = entries.len();
+    let entries = entries.concat();
     let mut table = b"PCMP".to_vec();
     table.extend(&(HEADER_SIZE + entries.len()).to_le_bytes()[..2]);
     table.extend([REVISION, 0]);

@@ -53,7 +53,10 @@ pub fn set_firmware_msrs(vcpu: &VcpuFd) -> Result<()> {
     let set = || {
         let mut msrs = Msrs::from_entries(&entries).map_err(io::Error::other)?;
         vcpu.get_msrs(&mut msrs)?;
-        for (msr, bits) in (msrs.as_mut_slice().iter_mut()).zip([FAST_STRINGS, MTRRS_ON_WRITE_BACK])
+        for (msr, bits) in msrs
+            .as_mut_slice()
+            .iter_mut()
+            .zip([FAST_STRINGS, MTRRS_ON_WRITE_BACK])
         {
             msr.data |= bits;
         }
@@ -101,7 +104,7 @@ pub fn enter_long_mode(vcpu: &VcpuFd, entry: u64) -> Result<()> {
         rflags: RFLAGS_FIXED,
         ..Default::default()
     };
-    (vcpu.set_sregs(&special))
+    vcpu.set_sregs(&special)
         .and_then(|()| vcpu.set_regs(&general))
         .context("set a vCPU's registers")
 }

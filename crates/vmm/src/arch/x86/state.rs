@@ -73,7 +73,11 @@ pub struct ChipState {
 impl Processor {
     pub fn describe(kvm: &Kvm, cpuid: &CpuId, vcpus: &[VcpuFd]) -> Result<Self> {
         let listed = kvm.get_msr_index_list().context("ask KVM for its MSRs")?;
-        let all = (listed.as_slice().iter().copied()).chain(MTRRS.into_iter().flatten());
+        let all = listed
+            .as_slice()
+            .iter()
+            .copied()
+            .chain(MTRRS.into_iter().flatten());
         let mut msrs = Vec::from_iter(all.filter(|&index| !Plan::saves_msr(index)));
         // It is taken against the TSC, so that must be set first.
         msrs.sort_by_key(|&index| index == MSR_TSC_DEADLINE);
@@ -86,7 +90,9 @@ impl Processor {
     }
 
     pub fn cpuid(&self) -> Result<CpuId> {
-        (CpuId::from_entries(&self.cpuid).map_err(io::Error::other)).context("build a vCPU's CPUID")
+        CpuId::from_entries(&self.cpuid)
+            .map_err(io::Error::other)
+            .context("build a vCPU's CPUID")
     }
 
     /// Says what a guest that has seen this processor would miss on one with the `offered` CPUID.
@@ -121,7 +127,7 @@ impl Processor {
         if had.abs_diff(has) <= has / (1_000_000 / TSC_TOLERANCE_PPM) {
             return Ok(());
         }
-        (vcpu.set_tsc_khz(had)).map_err(|_| {
+        vcpu.set_tsc_khz(had).map_err(|_| {
             format!("its TSC ran at {had} kHz, to which this host cannot scale its own {has} kHz")
         })
     }
@@ -208,7 +214,9 @@ impl ChipState {
             chip_id,
             ..Default::default()
         });
-        (chips.iter_mut().try_for_each(|chip| vm.get_irqchip(chip)))
+        chips
+            .iter_mut()
+            .try_for_each(|chip| vm.get_irqchip(chip))
             .context("read the interrupt controllers")?;
         let clock = vm.get_clock().context("read the guest's clock")?;
         let pit = match vm.get_pit2() {
@@ -227,7 +235,9 @@ impl ChipState {
 
     /// The vCPUs must be restored already.
     pub fn restore(&self, vm: &VmFd, advances_clock: bool) -> Result<()> {
-        (self.chips.iter().try_for_each(|chip| vm.set_irqchip(chip)))
+        self.chips
+            .iter()
+            .try_for_each(|chip| vm.set_irqchip(chip))
             .context("set the interrupt controllers")?;
         if let Some(pit) = &self.pit {
             vm.set_pit2(pit).context("set the PIT")?;

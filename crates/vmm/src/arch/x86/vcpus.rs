@@ -35,5 +35,7 @@ pub fn create_vcpus(
 /// Leaves the vCPUs as firmware would, with the first at the kernel's entry point.
 pub fn prepare_boot(vcpus: &[VcpuFd], entry: u64) -> Result<()> {
     vcpus.iter().try_for_each(registers::set_firmware_msrs)?;
-    (vcpus.first()).map_or(Ok(()), |vcpu| registers::enter_long_mode(vcpu, entry))
+    vcpus
+        .first()
+        .map_or(Ok(()), |vcpu| registers::enter_long_mode(vcpu, entry))
 }

@@ -216,7 +216,8 @@ fn mebibytes(text: &str) -> Result<u64, &'static str> {
             .ok()
     };
     let whole = || size().filter(|bytes| bytes % (1 << 20) == 0);
-    (text.parse().ok())
+    text.parse()
+        .ok()
         .or_else(|| whole().map(|bytes| bytes >> 20))
         .ok_or("expected a whole number of MiB, such as 512M or 2G")
 }
@@ -242,7 +243,8 @@ fn threshold(text: &str) -> Result<Threshold, &'static str> {
 /// A bare number is in seconds, as for `timeout`.
 fn duration(text: &str) -> Result<Duration, &'static str> {
     let seconds = || Duration::try_from_secs_f64(text.parse().ok()?).ok();
-    (seconds().or_else(|| humantime::parse_duration(text).ok()))
+    seconds()
+        .or_else(|| humantime::parse_duration(text).ok())
         .filter(|duration| !duration.is_zero())
         .ok_or("expected a time above zero, such as 30s or 5m")
 }

@@ -40,8 +40,15 @@ struct Image {
 impl Devices {
     pub fn add_to(&self, config: ConfigBuilder) -> ConfigBuilder {
         let config = self.drives().fold(config, ConfigBuilder::drive);
-        let config = (self.vsock.iter().cloned()).fold(config, ConfigBuilder::vsock);
-        (self.net.iter().cloned()).fold(config, ConfigBuilder::interface)
+        let config = self
+            .vsock
+            .iter()
+            .cloned()
+            .fold(config, ConfigBuilder::vsock);
+        self.net
+            .iter()
+            .cloned()
+            .fold(config, ConfigBuilder::interface)
     }
 
     /// A notice for each tap that does not exist, which starting the VM will make if it may.
@@ -98,7 +105,8 @@ fn image(text: OsString) -> Image {
 fn interface(text: &str) -> Result<Interface, Box<dyn Error + Send + Sync>> {
     let mut parts = text.split(',');
     let tap = parts.next().unwrap_or_default();
-    let (mut interface, mut gateway) = (Interface::new(tap, tap), None);
+    let mut interface = Interface::new(tap, tap);
+    let mut gateway = None;
     for option in parts {
         match option.split_once('=') {
             Some(("mac", value)) => interface.mac = Some(value.parse()?),
@@ -125,7 +133,8 @@ fn interface(text: &str) -> Result<Interface, Box<dyn Error + Send + Sync>> {
 
 fn address_and_prefix(text: &str) -> Option<Ipv4Settings> {
     let (address, prefix) = text.split_once('/')?;
-    let (address, prefix) = (address.parse().ok()?, prefix.parse().ok()?);
+    let address = address.parse().ok()?;
+    let prefix = prefix.parse().ok()?;
     Some(Ipv4Settings::new(address, prefix))
 }
 

@@ -81,7 +81,8 @@ type Offer = Result<Vec<&'static str>, String>;
 
 impl Setting {
     fn offer(&self, modes: &[Result<Plan>]) -> Offer {
-        let (mut names, mut problem) = (Vec::new(), None);
+        let mut names = Vec::new();
+        let mut problem = None;
         for (&(mode, name, _), outcome) in MODES.iter().zip(modes) {
             if mode == Mode::Off || outcome.is_err() {
                 continue;

@@ -67,7 +67,10 @@ pub fn configure(arguments: &Run, pmu: Request) -> Result<Config> {
         config = config.initrd(initrd);
     }
     if let Some(name) = arguments.program.first() {
-        config = (arguments.file.iter()).fold(config.program(name), |config, it| config.file(it));
+        config = arguments
+            .file
+            .iter()
+            .fold(config.program(name), |config, it| config.file(it));
     }
     config.build()
 }
@@ -93,7 +96,8 @@ pub fn with_program(
     plan: Plan<'_>,
     work: impl FnOnce(&mut Job) -> Result<u8> + Send + 'static,
 ) -> Result<u8> {
-    let (command, purpose) = (plan.command, plan.purpose);
+    let command = plan.command;
+    let purpose = plan.purpose;
     command.check()?;
     let config = configure(arguments, pmu_request(arguments, &command))?;
     let mut outputs = plan.results;

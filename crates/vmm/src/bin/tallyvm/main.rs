@@ -57,5 +57,7 @@ fn main() -> ExitCode {
         Command::Completions { shell } => manual::print_completions(shell),
         Command::Manual { directory } => manual::write_pages(&directory),
     });
-    (result.map_or(FAILED, |code| code.unwrap_or_else(|error| fail(&error)))).into()
+    result
+        .map_or(FAILED, |code| code.unwrap_or_else(|error| fail(&error)))
+        .into()
 }

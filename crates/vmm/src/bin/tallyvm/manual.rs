@@ -17,7 +17,9 @@ pub fn print_completions(shell: Shell) -> Result<u8> {
     // The generator panics if it cannot write.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Command::command(), "tallyvm", &mut script);
-    (Blocking::new(io::stdout()).write_all(&script).and(Ok(0)))
+    Blocking::new(io::stdout())
+        .write_all(&script)
+        .and(Ok(0))
         .map_err(|cause| Error::Config(format!("cannot print the completions: {cause}")))
 }
 

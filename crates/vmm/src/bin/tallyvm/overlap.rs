@@ -100,7 +100,8 @@ mod tests {
             ("new", "other", ""),
             ("/dev/null", "/dev/null", ""),
         ] {
-            let (first, second) = (path(first), path(second));
+            let first = path(first);
+            let second = path(second);
             let outputs = [
                 OutputPath::new("--first", &first),
                 OutputPath::new("--second", &second),

@@ -105,7 +105,9 @@ impl Console {
     pub fn feed_from(self: &Arc<Self>, input: OwnedFd, threads: &mut Threads) -> Result<()> {
         let console = Arc::clone(self);
         threads.spawn("console".into(), Role::Console, move |lifecycle| {
-            (console.feed(&input, lifecycle)).context("wait for the console's input")
+            console
+                .feed(&input, lifecycle)
+                .context("wait for the console's input")
         })
     }
 

@@ -95,9 +95,10 @@ impl Keyboard {
     }
 
     pub fn read_status(&self) -> u8 {
-        match self.output.is_empty() {
-            true => STATUS_UNLOCKED,
-            false => STATUS_UNLOCKED | STATUS_OUTPUT_FULL,
+        if self.output.is_empty() {
+            STATUS_UNLOCKED
+        } else {
+            STATUS_UNLOCKED | STATUS_OUTPUT_FULL
         }
     }
 
@@ -182,7 +183,8 @@ mod tests {
 
     #[test]
     fn no_sequence_of_accesses_overfills_it_or_leaves_it_deaf() {
-        let (mut keyboard, mut random) = (keyboard(), fastrand::Rng::with_seed(1));
+        let mut keyboard = keyboard();
+        let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..20_000 {
             match random.u8(..4) {
                 0 => keyboard.press_ctrl_alt_del(),

@@ -63,8 +63,9 @@ impl Legacy {
             console_output,
             &state.console,
         )?;
-        let keyboard_interrupt =
-            (machine.has_keyboard).then(|| event::irqfd(vm, layout::KEYBOARD_IRQ));
+        let keyboard_interrupt = machine
+            .has_keyboard
+            .then(|| event::irqfd(vm, layout::KEYBOARD_IRQ));
         let mut keyboard = keyboard_interrupt.transpose()?.map(Keyboard::new);
         if let (Some(keyboard), Some(state)) = (&mut keyboard, &state.keyboard) {
             keyboard.restore(state);

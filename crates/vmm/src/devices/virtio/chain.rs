@@ -59,7 +59,9 @@ impl Chain {
         memory: &'a GuestRam,
     ) -> Result<Buffers<'a>, DriverFault> {
         let head = chain.head_index();
-        let (mut readable, mut is_writing, mut is_whole) = (0, false, false);
+        let mut readable = 0;
+        let mut is_writing = false;
+        let mut is_whole = false;
         self.0.clear();
         // The iterator just stops at a loop, a stray index or 4 GiB: the chain is then not whole.
         for descriptor in chain.take(QUEUE_SIZE.into()) {
@@ -151,7 +153,8 @@ impl<'a> Span<'a> {
     /// Splits off at most `limit` bytes of the first piece.
     pub fn take_front(&mut self, limit: usize) -> Result<VolatileSlice<'a>, DriverFault> {
         let Piece(first) = self.pieces.first_mut().ok_or(DriverFault)?;
-        let (start, length) = (first.iov_base, first.iov_len.min(limit));
+        let start = first.iov_base;
+        let length = first.iov_len.min(limit);
         first.iov_base = start.wrapping_byte_add(length);
         first.iov_len -= length;
         if first.iov_len == 0 {

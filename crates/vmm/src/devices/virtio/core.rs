@@ -233,7 +233,8 @@ impl<D: Device + ?Sized> VirtioCore<D> {
 
     /// Returns whether it has changed.
     fn publish_config(&self, device: &D) -> bool {
-        let (mut config, bytes) = (lock(&self.config), device.config_space());
+        let mut config = lock(&self.config);
+        let bytes = device.config_space();
         let has_changed = config.bytes != bytes;
         config.generation = config.generation.wrapping_add(has_changed.into());
         config.bytes = bytes;
@@ -334,7 +335,8 @@ impl<D: Device + ?Sized> VirtioCore<D> {
 impl<D: Device + ?Sized> State<D> {
     /// Also returns whether the guest wants an interrupt for the buffers used.
     fn process(&mut self, memory: &GuestRam) -> Result<(Next, bool), DriverFault> {
-        let (queues, host_ready) = (&mut self.negotiation.queues, self.host_ready);
+        let queues = &mut self.negotiation.queues;
+        let host_ready = self.host_ready;
         self.host_ready = false;
         let next = self.device.process(queues, memory, host_ready)?;
         let mut wants_interrupt = false;

@@ -110,12 +110,16 @@ impl<D: Device + 'static> Driver<D> {
     }
 
     pub fn put(&self, address: u64, bytes: &[u8]) {
-        (self.memory.write_slice(bytes, GuestAddress(address))).unwrap();
+        self.memory
+            .write_slice(bytes, GuestAddress(address))
+            .unwrap();
     }
 
     pub fn bytes(&self, address: u64, length: usize) -> Vec<u8> {
         let mut bytes = vec![0; length];
-        (self.memory.read_slice(&mut bytes, GuestAddress(address))).unwrap();
+        self.memory
+            .read_slice(&mut bytes, GuestAddress(address))
+            .unwrap();
         bytes
     }
 
@@ -142,7 +146,8 @@ impl<D: Device + 'static> Driver<D> {
             let address = ring(queue) + 16 * u64::from(index % QUEUE_SIZE);
             self.put(address, descriptor.as_slice());
         }
-        let (available, count) = (ring(queue) + AVAILABLE, offered.wrapping_add(1));
+        let available = ring(queue) + AVAILABLE;
+        let count = offered.wrapping_add(1);
         let entry = available + 4 + 2 * u64::from(offered % QUEUE_SIZE);
         self.put(entry, &head.to_le_bytes());
         self.put(available + 2, &count.to_le_bytes());
@@ -158,12 +163,15 @@ impl<D: Device + 'static> Driver<D> {
     }
 
     pub fn used_index(&self, queue: usize) -> u16 {
-        (self.memory.read_obj(GuestAddress(ring(queue) + USED + 2))).unwrap()
+        self.memory
+            .read_obj(GuestAddress(ring(queue) + USED + 2))
+            .unwrap()
     }
 
     /// The head and the length of each chain that has come back since the last call.
     pub fn used(&mut self, queue: usize) -> Vec<(u16, u32)> {
-        let (used, end) = (ring(queue) + USED, self.used_index(queue));
+        let used = ring(queue) + USED;
+        let end = self.used_index(queue);
         let start = std::mem::replace(&mut self.queues[queue].collected, end);
         let entry = |index: u16| {
             let address = used + 4 + 8 * u64::from(start.wrapping_add(index) % QUEUE_SIZE);
@@ -190,7 +198,8 @@ impl<D: Device + 'static> Driver<D> {
             3 | 4 => {
                 let count = script.below(4);
                 let mut descriptor = |_| {
-                    let (address, length) = (script.number(), script.number() as u32);
+                    let address = script.number();
+                    let length = script.number() as u32;
                     Descriptor::new(
                         address,
                         length,
@@ -239,7 +248,9 @@ impl Script<'_> {
     fn bits(&mut self, count: u32) -> u64 {
         let length = (count.div_ceil(8) as usize).min(self.0.len());
         let bytes = self.0.split_off(..length).unwrap_or_default();
-        (bytes.iter()).fold(0, |number, &byte| number << 8 | u64::from(byte))
+        bytes
+            .iter()
+            .fold(0, |number, &byte| number << 8 | u64::from(byte))
     }
 }
 

@@ -53,7 +53,10 @@ impl Limiter {
             self.bytes.as_mut().map(|bucket| (bucket, bytes)),
             self.operations.as_mut().map(|bucket| (bucket, 1)),
         ];
-        let waits = (charges.iter().flatten()).map(|(bucket, tokens)| bucket.wait(*tokens, now));
+        let waits = charges
+            .iter()
+            .flatten()
+            .map(|(bucket, tokens)| bucket.wait(*tokens, now));
         if let Some(wait @ 1..) = waits.max() {
             return Err(now + Duration::from_nanos_u128(wait.min(LONGEST_WAIT.as_nanos())));
         }
@@ -75,14 +78,21 @@ impl Bucket {
 
     fn cost(&self, tokens: u64) -> u128 {
         let tokens = u128::from(tokens.saturating_sub(self.settings.one_time_burst));
-        (tokens.checked_mul(self.settings.refill_time.as_nanos()))
+        tokens
+            .checked_mul(self.settings.refill_time.as_nanos())
             .map_or(u128::MAX, |time| time.div_ceil(self.settings.size.into()))
     }
 
     /// In nanoseconds.
     fn wait(&self, tokens: u64, now: Instant) -> u128 {
-        let spare = (self.settings.refill_time.as_nanos()).saturating_sub(self.cost(tokens));
-        (self.full_at.saturating_sub(spare)).saturating_sub((now - self.started).as_nanos())
+        let spare = self
+            .settings
+            .refill_time
+            .as_nanos()
+            .saturating_sub(self.cost(tokens));
+        self.full_at
+            .saturating_sub(spare)
+            .saturating_sub((now - self.started).as_nanos())
     }
 
     fn pay(&mut self, tokens: u64, now: Instant) {
@@ -110,7 +120,8 @@ mod tests {
     fn the_burst_is_spent_first_and_only_the_bucket_refills() {
         let mut limit = limit(Some(100), None);
         limit.bytes.as_mut().unwrap().one_time_burst = 250;
-        let (mut limiter, start) = (Limiter::new(limit), Instant::now());
+        let mut limiter = Limiter::new(limit);
+        let start = Instant::now();
         let mut admitted = |now| (0..).find(|_| limiter.admit_at(10, now).is_err());
         assert_eq!(admitted(start), Some(35));
         assert_eq!(admitted(start + SECOND / 2), Some(5));
@@ -119,14 +130,16 @@ mod tests {
 
     #[test]
     fn a_request_larger_than_the_bucket_passes_and_leaves_a_debt() {
-        let (mut limiter, start) = (Limiter::new(limit(Some(100), None)), Instant::now());
+        let mut limiter = Limiter::new(limit(Some(100), None));
+        let start = Instant::now();
         assert_eq!(limiter.admit_at(350, start), Ok(()));
         assert_eq!(limiter.admit_at(50, start), Err(start + 3 * SECOND));
     }
 
     #[test]
     fn a_refusal_by_one_bucket_costs_nothing_in_the_other() {
-        let (mut limiter, start) = (Limiter::new(limit(Some(100), Some(2))), Instant::now());
+        let mut limiter = Limiter::new(limit(Some(100), Some(2)));
+        let start = Instant::now();
         assert_eq!(limiter.admit_at(60, start), Ok(()));
         assert!(limiter.admit_at(60, start).is_err());
         assert_eq!(limiter.admit_at(40, start), Ok(()));
@@ -134,7 +147,8 @@ mod tests {
 
     #[test]
     fn an_update_keeps_an_absent_bucket_and_lifts_a_zero_one() {
-        let (mut limiter, start) = (Limiter::new(limit(Some(100), Some(1))), Instant::now());
+        let mut limiter = Limiter::new(limit(Some(100), Some(1)));
+        let start = Instant::now();
         assert_eq!(limiter.admit_at(100, start), Ok(()));
         limiter.update(limit(Some(0), None));
         assert_eq!(limiter.admit_at(500, start), Err(start + SECOND));
@@ -147,8 +161,10 @@ mod tests {
         for seed in 0..200 {
             let mut random = fastrand::Rng::with_seed(seed);
             let rate = random.u64(1000..1 << 30);
-            let (mut limiter, start) = (Limiter::new(limit(Some(rate), None)), Instant::now());
-            let (mut now, mut total) = (start, 0);
+            let mut limiter = Limiter::new(limit(Some(rate), None));
+            let start = Instant::now();
+            let mut now = start;
+            let mut total = 0;
             while now < start + 10 * SECOND {
                 let bytes = random.u64(1..rate / 10);
                 if let Err(later) = limiter.admit_at(bytes, now) {

@@ -41,5 +41,7 @@ pub fn wants_interrupt(queue: &Queue, memory: &GuestRam, since: u16) -> Result<b
 }
 
 fn at(ring: u64, offset: u64) -> Result<GuestAddress, DriverFault> {
-    (ring.checked_add(offset).map(GuestAddress)).ok_or(DriverFault)
+    ring.checked_add(offset)
+        .map(GuestAddress)
+        .ok_or(DriverFault)
 }

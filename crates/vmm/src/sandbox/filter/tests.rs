@@ -88,7 +88,8 @@ fn seccompilers(rules: &[Rule]) -> BpfProgram {
         let rule = SeccompRule::new(vec![condition.unwrap()]).unwrap();
         calls.entry(call.id().into()).or_default().push(rule);
     }
-    let (otherwise, allow) = (SeccompAction::Trap, SeccompAction::Allow);
+    let otherwise = SeccompAction::Trap;
+    let allow = SeccompAction::Allow;
     let filter = SeccompFilter::new(calls, otherwise, allow, TargetArch::x86_64);
     filter.unwrap().try_into().unwrap()
 }
@@ -143,7 +144,8 @@ fn a_filter_may_need_long_jumps() {
 
 /// The verdict on a call whose arguments are zero, and the steps that it took.
 fn interpret(program: &[sock_filter], architecture: u32, call: i32) -> (u32, usize) {
-    let (mut next, mut accumulator) = (0, 0);
+    let mut next = 0;
+    let mut accumulator = 0;
     for steps in 1.. {
         let sock_filter { code, jt, jf, k } = program[next];
         let branch = |holds| usize::from(if holds { jt } else { jf });

@@ -24,7 +24,9 @@ impl Write for LossyWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let written = self.0.write(bytes).unwrap_or(0);
         self.1.written.fetch_add(written as u64, Relaxed);
-        (self.1.dropped).fetch_add((bytes.len() - written) as u64, Relaxed);
+        self.1
+            .dropped
+            .fetch_add((bytes.len() - written) as u64, Relaxed);
         Ok(bytes.len())
     }
 

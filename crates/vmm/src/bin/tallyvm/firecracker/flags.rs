@@ -93,9 +93,12 @@ impl Flags {
     }
 
     pub fn reject_unsupported(&self) -> Result<(), Fault> {
-        let refuse = |is_given, flag, unsupported: Unsupported| match is_given {
-            true => Err(unsupported).at(flag),
-            false => Ok(()),
+        let refuse = |is_given, flag, unsupported: Unsupported| {
+            if is_given {
+                Err(unsupported).at(flag)
+            } else {
+                Ok(())
+            }
         };
         refuse(self.enable_pci, "--enable-pci", Unsupported::Pci)?;
         refuse(self.metadata.is_some(), "--metadata", Unsupported::Mmds)?;

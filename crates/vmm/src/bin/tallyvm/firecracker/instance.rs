@@ -85,7 +85,9 @@ impl<'a> Instance<'a> {
             live: None,
             _raw_mode: None,
         };
-        (flags.settings()).try_for_each(|setting| instance.set(setting))?;
+        flags
+            .settings()
+            .try_for_each(|setting| instance.set(setting))?;
         Ok(instance)
     }
 
@@ -212,7 +214,8 @@ impl<'a> Instance<'a> {
         let snapshot = snapshots::open(request)?;
         self.launch(Vm::restore(&snapshot).paused(!request.resume_vm))?;
         self.settings = snapshots::settings(snapshot.machine());
-        (self.reporter).note_duration(["load_snapshot", "vmm_load_snapshot"], start);
+        self.reporter
+            .note_duration(["load_snapshot", "vmm_load_snapshot"], start);
         Ok(())
     }
 
@@ -229,12 +232,11 @@ impl<'a> Instance<'a> {
             builder = builder.console_input(input.try_clone()?);
         }
         if !self.flags.no_seccomp {
-            builder = builder
-                .sandbox(true)
-                .confine_caller(match self.flags.no_api {
-                    true => &[Role::Owner],
-                    false => &SERVER_ROLES,
-                });
+            builder = builder.sandbox(true).confine_caller(if self.flags.no_api {
+                &[Role::Owner]
+            } else {
+                &SERVER_ROLES
+            });
         }
         let own_files = [
             &self.flags.config_file,
@@ -260,7 +262,10 @@ impl<'a> Instance<'a> {
         let is_async = |drive: &Drive| drive.io_engine == Some(IoEngine::Async);
         let differences = [
             vm.pmu_plan().notice(),
-            (self.settings.drives.iter().any(is_async))
+            self.settings
+                .drives
+                .iter()
+                .any(is_async)
                 .then_some("io_engine Async is served as Sync is, by a thread for each drive"),
         ];
         for difference in differences.into_iter().flatten() {

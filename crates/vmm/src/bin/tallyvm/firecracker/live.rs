@@ -76,7 +76,7 @@ pub fn complete(
             let seconds = change.stats_polling_interval_s;
             // Statistics that are off may be told to stay so.
             if seconds != balloon.stats_polling_interval_s {
-                (vm.set_balloon_interval(Duration::from_secs(seconds.into())))
+                vm.set_balloon_interval(Duration::from_secs(seconds.into()))
                     .at("stats_polling_interval_s")?;
                 balloon.stats_polling_interval_s = seconds;
             }
@@ -106,7 +106,9 @@ fn balloon_statistics(vm: &Vm) -> Reply {
 
 fn update_drive(vm: &Vm, change: PartialDrive, settings: &mut Settings) -> Result<(), Fault> {
     let id = &change.drive_id;
-    let drive = (settings.drives.iter_mut())
+    let drive = settings
+        .drives
+        .iter_mut()
         .find(|drive| drive.drive_id == *id)
         .ok_or_else(|| no_drive(id))?;
     if let Some(path) = change.path_on_host {
@@ -124,13 +126,15 @@ fn update_interface(
     change: &PartialInterface,
     settings: &mut Settings,
 ) -> Result<(), Fault> {
-    let (id, rx, tx) = (
-        &change.iface_id,
-        change.rx_rate_limiter,
-        change.tx_rate_limiter,
-    );
+    let id = &change.iface_id;
+    let rx = change.rx_rate_limiter;
+    let tx = change.tx_rate_limiter;
     vm.update_interface_limits(id, rate_limit(rx), rate_limit(tx))?;
-    for interface in (settings.network_interfaces.iter_mut()).filter(|it| it.iface_id == *id) {
+    for interface in settings
+        .network_interfaces
+        .iter_mut()
+        .filter(|it| it.iface_id == *id)
+    {
         RateLimiter::patch(&mut interface.rx_rate_limiter, rx);
         RateLimiter::patch(&mut interface.tx_rate_limiter, tx);
     }

@@ -68,8 +68,10 @@ pub fn main() -> u8 {
         return writeln!(Blocking::new(io::stdout()), "{text}").map_or(FAILED, |()| 0);
     }
     if flags.snapshot_version || flags.describe_snapshot.is_some() {
-        let version =
-            (flags.describe_snapshot.as_ref()).map_or(Ok(Snapshot::VERSION), Snapshot::version_of);
+        let version = flags
+            .describe_snapshot
+            .as_ref()
+            .map_or(Ok(Snapshot::VERSION), Snapshot::version_of);
         let printed = version
             .map_err(notify)
             .map(|it| writeln!(Blocking::new(io::stdout()), "v{it}.0.0"));
@@ -104,7 +106,9 @@ fn serve(flags: &Flags) -> Result<End, Fault> {
 }
 
 fn run(flags: &Flags, instance: &mut Instance<'_>) -> Result<End, Fault> {
-    let file = (flags.config_file.as_deref())
+    let file = flags
+        .config_file
+        .as_deref()
         .map(|path| load(path, instance).map(|file| (path, file)))
         .transpose()?;
     let mut server = (!flags.no_api).then(|| bind(flags)).transpose()?;
@@ -112,7 +116,9 @@ fn run(flags: &Flags, instance: &mut Instance<'_>) -> Result<End, Fault> {
     let greeting = format_args!("Running tallyvm {VERSION} as Firecracker v{FIRECRACKER_VERSION}");
     instance.reporter.log.write(Level::Info, PROCESS, greeting);
     if let Some((path, file)) = file {
-        (instance.start()).map_err(|fault| in_file(path, file.locate(fault)))?;
+        instance
+            .start()
+            .map_err(|fault| in_file(path, file.locate(fault)))?;
     }
 
     loop {
@@ -151,7 +157,10 @@ fn load(path: &Path, instance: &mut Instance<'_>) -> Result<ConfigFile, Fault> {
     let refuse = |fault| in_file(path, one_line(fault));
     let file = ConfigFile::read(path).map_err(refuse)?;
     for (key, setting) in &file.settings {
-        (instance.set(setting.clone()).at(key)).map_err(|fault| refuse(file.locate(fault)))?;
+        instance
+            .set(setting.clone())
+            .at(key)
+            .map_err(|fault| refuse(file.locate(fault)))?;
     }
     for warning in file.warnings() {
         let warning = in_file(path, warning);

@@ -37,12 +37,14 @@ impl Reporter {
     pub fn note_startup(&mut self, flags: &Flags) {
         if let Some(start) = flags.start_time_us {
             let time = micros(ClockId::Monotonic).saturating_sub(start);
-            (self.metrics).set("api_server", "process_startup_time_us", time);
+            self.metrics
+                .set("api_server", "process_startup_time_us", time);
         }
         if let Some(start) = flags.start_time_cpu_us {
             let own = micros(ClockId::ProcessCPUTime).saturating_sub(start);
             let time = own.saturating_add(flags.parent_cpu_time_us.unwrap_or(0));
-            (self.metrics).set("api_server", "process_startup_time_cpu_us", time);
+            self.metrics
+                .set("api_server", "process_startup_time_cpu_us", time);
         }
     }
 
@@ -59,20 +61,25 @@ impl Reporter {
 
     pub fn note_duration(&mut self, names: [&'static str; 2], start: Instant) {
         let time = start.elapsed().as_micros().try_into().unwrap_or(u64::MAX);
-        (names.into_iter()).for_each(|name| self.metrics.set("latencies_us", name, time));
+        names
+            .into_iter()
+            .for_each(|name| self.metrics.set("latencies_us", name, time));
     }
 
     /// A function that logs the time since now, in the words that Firecracker's users search for.
     pub fn boot_timer(&self) -> impl Fn() + use<> {
         let now = || [ClockId::Monotonic, ClockId::ProcessCPUTime].map(micros);
-        let (log, start) = (Arc::clone(&self.log), now());
+        let log = Arc::clone(&self.log);
+        let start = now();
         let logged = std::sync::Once::new();
         // Once, or a guest could fill the host's disk.
         move || {
             logged.call_once(|| {
                 let end = now();
-                let (wall, cpu) = (end[0] - start[0], end[1] - start[1]);
-                let (wall_ms, cpu_ms) = (wall / 1000, cpu / 1000);
+                let wall = end[0] - start[0];
+                let cpu = end[1] - start[1];
+                let wall_ms = wall / 1000;
+                let cpu_ms = cpu / 1000;
                 let message = format_args!(
                     "Guest-boot-time = {wall:>6} us {wall_ms} ms, {cpu:>6} CPU us {cpu_ms} CPU ms"
                 );

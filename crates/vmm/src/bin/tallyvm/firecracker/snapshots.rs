@@ -17,7 +17,8 @@ pub fn create(vm: &Vm, request: &CreateSnapshot, own_files: &[PathBuf]) -> Resul
             "the microVM is running; pause it with PATCH /vm first",
         ));
     }
-    let (state, memory) = (&request.snapshot_path, &request.mem_file_path);
+    let state = &request.snapshot_path;
+    let memory = &request.mem_file_path;
     check_not_among(state, own_files).at("snapshot_path")?;
     check_not_among(memory, own_files).at("mem_file_path")?;
     match request.snapshot_type {
@@ -65,8 +66,9 @@ pub fn open(request: &LoadSnapshot) -> Result<Snapshot, Fault> {
     let mut snapshot = Snapshot::open(&request.snapshot_path, memory)?
         .track_dirty_pages(request.track_dirty_pages || request.enable_diff_snapshots);
     for change in &request.network_overrides {
-        snapshot =
-            (snapshot.tap(&change.iface_id, &change.host_dev_name)).at("network_overrides")?;
+        snapshot = snapshot
+            .tap(&change.iface_id, &change.host_dev_name)
+            .at("network_overrides")?;
     }
     if let Some(change) = &request.vsock_override {
         snapshot = snapshot.vsock_path(&change.uds_path).at("vsock_override")?;
@@ -88,7 +90,10 @@ pub fn settings(machine: &Machine) -> Settings {
         ..Default::default()
     };
     settings.pmu = pmu(&machine.pmu);
-    (machine.drives.iter()).for_each(|it| settings.record(Setting::Drive(drive(it))));
+    machine
+        .drives
+        .iter()
+        .for_each(|it| settings.record(Setting::Drive(drive(it))));
     settings.network_interfaces = machine.interfaces.iter().map(interface).collect();
     settings.vsock = machine.vsock.as_ref().map(|vsock| model::Vsock {
         vsock_id: None,
@@ -176,7 +181,8 @@ fn pmu(request: &Request) -> model::Pmu {
         Some(Filter::Deny(events)) => (None, names(events)),
         _ => (None, None),
     };
-    let (gp, fixed) = (request.counters.general, request.counters.fixed);
+    let gp = request.counters.general;
+    let fixed = request.counters.fixed;
     model::Pmu {
         mode,
         nmi_policy,

@@ -25,7 +25,8 @@ pub fn of(vm: &Vm, settings: &Settings) -> Result<Totals, Fault> {
     }
     for id in settings.network_interfaces.iter().map(|it| &it.iface_id) {
         let statistics = vm.interface_statistics(id)?;
-        let (rx, tx) = (statistics.received, statistics.transmitted);
+        let rx = statistics.received;
+        let tx = statistics.transmitted;
         for (name, count) in [
             ("rx_packets_count", rx.packets),
             ("rx_bytes_count", rx.bytes),
@@ -65,7 +66,9 @@ pub fn of(vm: &Vm, settings: &Settings) -> Result<Totals, Fault> {
         }
     }
     for vcpu in vm.vcpus() {
-        (vcpu.statistics().read()?.named())
+        vcpu.statistics()
+            .read()?
+            .named()
             .for_each(|(name, count)| totals.add("pmu", name, count));
     }
     Ok(totals)

@@ -14,12 +14,16 @@ use crate::remedy;
 /// Refuses what is wrong with `setting` itself, on this host and `machine`, and names its key.
 pub fn check(setting: &Setting, machine: &model::Machine) -> Result<(), Fault> {
     match setting {
-        Setting::Balloon(settings) => {
-            (balloon(settings)?.check(machine.mem_size_mib)).at("amount_mib")
-        }
+        Setting::Balloon(settings) => balloon(settings)?
+            .check(machine.mem_size_mib)
+            .at("amount_mib"),
         Setting::BootSource(source) => {
             check_readable(&source.kernel_image_path).at("kernel_image_path")?;
-            (source.initrd_path.as_deref().map_or(Ok(()), check_readable)).at("initrd_path")
+            source
+                .initrd_path
+                .as_deref()
+                .map_or(Ok(()), check_readable)
+                .at("initrd_path")
         }
         Setting::Drive(settings) => {
             let drive = drive(settings)?;
@@ -36,7 +40,9 @@ pub fn check(setting: &Setting, machine: &model::Machine) -> Result<(), Fault> {
             interface.probe().at("host_dev_name")
         }
         Setting::Vsock(settings) => {
-            (tallyvm::Vsock::new(&settings.uds_path).check()).at("uds_path")?;
+            tallyvm::Vsock::new(&settings.uds_path)
+                .check()
+                .at("uds_path")?;
             let vsock = vsock(settings);
             vsock.check().at("guest_cid")?;
             vsock.probe().at("uds_path")
@@ -135,7 +141,9 @@ fn drive(settings: &model::Drive) -> Result<tallyvm::Drive, Fault> {
     if settings.socket.is_some() {
         return Err(Unsupported::VhostUser).at("socket");
     }
-    let path = (settings.path_on_host.as_ref())
+    let path = settings
+        .path_on_host
+        .as_ref()
         .ok_or_else(|| Fault::new("missing field `path_on_host`"))?;
     let mut drive = tallyvm::Drive::new(&settings.drive_id, path);
     drive.read_only = settings.is_read_only.unwrap_or(false);
@@ -151,7 +159,12 @@ fn drive(settings: &model::Drive) -> Result<tallyvm::Drive, Fault> {
 
 fn interface(settings: &model::Interface) -> Result<tallyvm::Interface, Fault> {
     let mut interface = tallyvm::Interface::new(&settings.iface_id, &settings.host_dev_name);
-    interface.mac = (settings.guest_mac.as_deref().map(str::parse).transpose()).at("guest_mac")?;
+    interface.mac = settings
+        .guest_mac
+        .as_deref()
+        .map(str::parse)
+        .transpose()
+        .at("guest_mac")?;
     interface.mtu = settings.mtu;
     interface.receive_limit = rate_limit(settings.rx_rate_limiter);
     interface.transmit_limit = rate_limit(settings.tx_rate_limiter);
@@ -184,7 +197,8 @@ pub fn rate_limit(limiter: Option<model::RateLimiter>) -> RateLimit {
         bucket.one_time_burst = settings.one_time_burst.unwrap_or(0);
         bucket
     };
-    let (limiter, mut limit) = (limiter.unwrap_or_default(), RateLimit::default());
+    let limiter = limiter.unwrap_or_default();
+    let mut limit = RateLimit::default();
     limit.bytes = limiter.bandwidth.map(bucket);
     limit.operations = limiter.ops.map(bucket);
     limit

@@ -42,7 +42,8 @@ impl Baseline {
 
 pub fn read(path: &Path) -> Result<Baseline> {
     let mut bytes = Vec::new();
-    (File::open(path).and_then(|file| file.take(MAX_SIZE as u64 + 1).read_to_end(&mut bytes)))
+    File::open(path)
+        .and_then(|file| file.take(MAX_SIZE as u64 + 1).read_to_end(&mut bytes))
         .map_err(|cause| cause.to_string())
         .and_then(|_| parse(&bytes))
         .map_err(|problem| {

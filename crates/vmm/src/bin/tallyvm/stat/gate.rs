@@ -72,7 +72,8 @@ impl Gate {
 
     /// Why the comparison may not mean what it seems to.
     fn warnings(&self, report: &Report) -> Vec<String> {
-        let (baseline, platform) = (&self.baseline, &report.platform);
+        let baseline = &self.baseline;
+        let platform = &report.platform;
         let mut warnings = Vec::new();
         for (what, then, now) in [
             ("command", &baseline.command, json!(report.command)),

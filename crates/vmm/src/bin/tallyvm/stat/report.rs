@@ -112,11 +112,9 @@ impl Row {
     /// By Welford's method, which large counts with a small spread do not upset.
     pub fn add(&mut self, value: u64) {
         self.values.push(value);
-        let (value, count, old) = (
-            value as f64,
-            self.values.len() as f64,
-            self.mean.unwrap_or(0.0),
-        );
+        let value = value as f64;
+        let count = self.values.len() as f64;
+        let old = self.mean.unwrap_or(0.0);
         let mean = *self.mean.insert(old + (value - old) / count);
         self.counted_nothing = self.is_hardware && mean == 0.0;
         self.squares += (value - old) * (value - mean);
@@ -125,7 +123,8 @@ impl Row {
 
     /// From the baseline, in percent.
     pub fn change(&self) -> Option<f64> {
-        let (mean, baseline) = (self.mean?, self.baseline?);
+        let mean = self.mean?;
+        let baseline = self.baseline?;
         Some(if mean == baseline {
             0.0
         } else {

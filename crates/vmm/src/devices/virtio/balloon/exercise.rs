@@ -27,7 +27,8 @@ pub(super) fn start(features: u64) -> Driver<BalloonDevice> {
 /// Whatever the driver does, the device comes to rest, and the target stays the host's.
 pub fn exercise(input: &[u8]) {
     let mut script = Script(input);
-    let (mut driver, mut target) = (start(!script.below(64)), 1);
+    let mut driver = start(!script.below(64));
+    let mut target = 1;
     while !script.is_over() {
         match script.below(8) {
             0 | 1 => driver.abuse(&mut script),
@@ -39,7 +40,9 @@ pub fn exercise(input: &[u8]) {
             }
             3 => {
                 let interval = Duration::from_secs(script.number());
-                _ = (driver.core).update(|device| device.set_statistics_interval(interval));
+                _ = driver
+                    .core
+                    .update(|device| device.set_statistics_interval(interval));
             }
             _ => {
                 let words = (0..script.below(6)).map(|_| (script.number() as u32).to_le_bytes());

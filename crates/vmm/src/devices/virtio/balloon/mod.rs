@@ -202,7 +202,8 @@ impl Device for BalloonDevice {
         next = next.min(serve(&mut self.chain, deflate, memory, |_| ())?);
 
         // A feature that the driver has declined leaves no gap among the queues.
-        let (features, mut optional) = (self.features, optional.iter_mut());
+        let features = self.features;
+        let mut optional = optional.iter_mut();
         let mut queue_for = |feature| has_feature(features, feature).then(|| optional.next())?;
         if let Some(queue) = queue_for(FEATURE_STATISTICS) {
             next = next.min(self.take_figures(queue, memory)?);

@@ -17,7 +17,8 @@ pub fn release_listed(mut list: Span<'_>, memory: &GuestRam) {
         list.read(&mut number).ok()?;
         Some(u64::from(u32::from_le_bytes(number)) * PAGE as u64)
     });
-    let mut addresses: Vec<_> = (addresses.take(MAX_LISTED))
+    let mut addresses: Vec<_> = addresses
+        .take(MAX_LISTED)
         .filter(|&address| memory.address_in_range(GuestAddress(address)))
         .collect();
     addresses.sort_unstable();

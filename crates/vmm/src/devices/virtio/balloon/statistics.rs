@@ -49,7 +49,8 @@ pub struct Figures([Option<u64>; NAMES.len()]);
 impl Figures {
     pub fn update(&mut self, mut list: Span<'_>) {
         for _ in 0..MAX_ENTRIES {
-            let (mut tag, mut value) = ([0; 2], [0; 8]);
+            let mut tag = [0; 2];
+            let mut value = [0; 8];
             if list.read(&mut tag).and(list.read(&mut value)).is_err() {
                 return;
             }
@@ -61,6 +62,8 @@ impl Figures {
 
     pub fn named(&self) -> BTreeMap<&'static str, u64> {
         let figures = NAMES.into_iter().zip(self.0);
-        (figures.filter_map(|(name, figure)| Some((name, figure?)))).collect()
+        figures
+            .filter_map(|(name, figure)| Some((name, figure?)))
+            .collect()
     }
 }

@@ -37,7 +37,8 @@ fn statistics(driver: &Driver<BalloonDevice>) -> BalloonStatistics {
 #[test]
 fn exactly_the_listed_pages_are_released() {
     for seed in 0..100 {
-        let (mut driver, mut random) = (start(0), fastrand::Rng::with_seed(seed));
+        let mut driver = start(0);
+        let mut random = fastrand::Rng::with_seed(seed);
         fill(&driver);
         // Some lie past the end of memory, and some are repeated.
         let mut pages = Vec::from_iter((0..random.usize(..300)).map(|_| random.u32(128..300)));
@@ -106,7 +107,9 @@ fn figures_are_asked_for_when_they_are_due() {
     assert_eq!(driver.used(STATISTICS), []);
 
     let interval = Duration::from_secs(1000);
-    let changed = (driver.core).update(|device| device.set_statistics_interval(interval));
+    let changed = driver
+        .core
+        .update(|device| device.set_statistics_interval(interval));
     changed.unwrap();
     assert_eq!(driver.settle(), Next::Idle);
     assert_eq!(driver.used(STATISTICS), [(head, 0)]);
@@ -123,7 +126,9 @@ fn statistics_cannot_be_switched_on_or_off_later() {
     let mut without = BalloonDevice::new(Balloon::default(), 64);
     assert_eq!((without.features(), without.queue_count()), (0, 2));
     without.statistics().unwrap_err();
-    (without.set_statistics_interval(Duration::from_secs(1))).unwrap_err();
+    without
+        .set_statistics_interval(Duration::from_secs(1))
+        .unwrap_err();
     let switch_off = |device: &mut BalloonDevice| device.set_statistics_interval(Duration::ZERO);
     start(!0).core.update(switch_off).unwrap_err();
 }

@@ -117,7 +117,9 @@ pub fn exercise(input: &[u8]) {
             let first = script.below(256) as usize;
             let data = Vec::from_iter((first..first + length).map(|index| (index % 251) as u8));
             let sent = [&header(VIRTIO_BLK_T_OUT, sector)[..], &data].concat();
-            let written = (range.filter(|_| !read_only)).map(|to| model[to].copy_from_slice(&data));
+            let written = range
+                .filter(|_| !read_only)
+                .map(|to| model[to].copy_from_slice(&data));
             (rig.ask(&sent, 0, &mut script), written.map(|()| Vec::new()))
         };
         let failure = (VIRTIO_BLK_S_IOERR, Vec::new());

@@ -130,8 +130,10 @@ impl Server {
         let mut header = [0; 16];
         from_guest.read(&mut header).or(Err(Refusal::Invalid))?;
         let [a, b, c, d, _, _, _, _, sector @ ..] = header;
-        let (kind, sector) = (u32::from_le_bytes([a, b, c, d]), u64::from_le_bytes(sector));
-        let (taken, given) = (from_guest.len(), to_guest.len());
+        let kind = u32::from_le_bytes([a, b, c, d]);
+        let sector = u64::from_le_bytes(sector);
+        let taken = from_guest.len();
+        let given = to_guest.len();
         match kind {
             VIRTIO_BLK_T_IN if taken == 0 => {
                 let offset = self.admit_transfer(sector, given as u64)?;
@@ -169,7 +171,10 @@ impl Server {
 
     /// Returns its offset in the file.
     fn admit_transfer(&mut self, sector: u64, length: u64) -> Result<i64, Refusal> {
-        let offset = (self.disk.locate(sector, length)).filter(|_| length <= MAX_REQUEST_SIZE);
+        let offset = self
+            .disk
+            .locate(sector, length)
+            .filter(|_| length <= MAX_REQUEST_SIZE);
         let offset = offset.ok_or(Refusal::Invalid)?;
         self.shared.admit(length).map_err(Refusal::Throttled)?;
         Ok(offset)

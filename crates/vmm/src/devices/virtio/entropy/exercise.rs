@@ -25,7 +25,8 @@ pub fn exercise(input: &[u8]) {
             driver.abuse(&mut script);
         } else {
             let pieces = (0..=script.below(3)).map(|_| {
-                let (address, length) = (BUFFERS + script.below(0xffff), script.number() % 90_000);
+                let address = BUFFERS + script.below(0xffff);
+                let length = script.number() % 90_000;
                 (address, length as u32, script.below(8) > 0)
             });
             driver.offer(0, &Vec::from_iter(pieces));

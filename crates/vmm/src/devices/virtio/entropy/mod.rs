@@ -56,7 +56,9 @@ impl EntropyDevice {
 
 /// Returns how many bytes it wrote: all, unless the host has none to give.
 fn fill(span: &mut Span<'_>) -> Result<usize, DriverFault> {
-    let (mut bytes, length, mut written) = ([0; 4096], span.len(), 0);
+    let mut bytes = [0; 4096];
+    let length = span.len();
+    let mut written = 0;
     while written < length {
         let wanted = bytes.len().min(length - written);
         let Ok(count) = getrandom(&mut bytes[..wanted], GetRandomFlags::empty()) else {

@@ -100,14 +100,19 @@ impl Device for Net {
     }
 
     fn config_space(&self) -> Vec<u8> {
-        let (mac, unused) = (self.mac.map_or([0; 6], Into::into), [0; 4]);
+        let mac = self.mac.map_or([0; 6], Into::into);
+        let unused = [0; 4];
         [&mac[..], &unused, &self.mtu.unwrap_or(0).to_le_bytes()].concat()
     }
 
     fn activate(&mut self, features: u64) -> Result<(), DriverFault> {
         self.receiver.activate(features, self.mtu);
         // It fails only for a tap that has been deleted, which is a dead link like any other.
-        if (self.tap.as_ref()).is_some_and(|tap| tap.set_offloads(features).is_err()) {
+        if self
+            .tap
+            .as_ref()
+            .is_some_and(|tap| tap.set_offloads(features).is_err())
+        {
             self.receiver.traffic.host_errors += 1;
         }
         Ok(())

@@ -125,7 +125,8 @@ impl RxBuffers {
                 let has_whole_queue = self.chains.len() >= queue.size().into();
                 return Ok(self.length >= self.expected || has_whole_queue);
             };
-            let (length, pieces) = (chain.writable.len(), chain.writable.pieces());
+            let length = chain.writable.len();
+            let pieces = chain.writable.pieces();
             // A driver has only so many descriptors, unless it offers some twice.
             if length < HEADER || self.pieces.len() + pieces.len() > QUEUE_SIZE.into() {
                 return Err(DriverFault);
@@ -159,7 +160,8 @@ impl RxBuffers {
         queue: &mut Queue,
         memory: &GuestRam,
     ) -> Result<(), DriverFault> {
-        let (mut chains, mut pieces) = (0_u16, 0);
+        let mut chains = 0_u16;
+        let mut pieces = 0;
         loop {
             let chain = self.chains.pop_front().ok_or(DriverFault)?;
             let filled = u32::try_from(length.min(chain.length)).or(Err(DriverFault))?;

@@ -79,7 +79,10 @@ pub fn offloads(features: u64) -> c_uint {
     // The others need the first.
     let is_usable =
         |bit| has_feature(features, VIRTIO_NET_F_GUEST_CSUM) && has_feature(features, bit);
-    (flags.into_iter().filter(|&(bit, _)| is_usable(bit))).fold(0, |all, (_, flag)| all | flag)
+    flags
+        .into_iter()
+        .filter(|&(bit, _)| is_usable(bit))
+        .fold(0, |all, (_, flag)| all | flag)
 }
 
 impl AsFd for Tap {

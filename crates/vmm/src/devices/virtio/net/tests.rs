@@ -105,7 +105,9 @@ fn frames_over_a_limit_wait_until_it_is_lifted() {
     }
     assert!(matches!(rig.driver.settle(), Next::At(_)));
     assert_eq!((rig.received().len(), rig.on_wire().len()), (1, 2));
-    (rig.driver.core).update(|net| net.update_limits(frames(0), frames(0)));
+    rig.driver
+        .core
+        .update(|net| net.update_limits(frames(0), frames(0)));
     assert_eq!(rig.driver.core.process(false), Next::Idle);
     assert_eq!(rig.received(), [1, 2, 3].map(|first| frame(60, first)));
     assert_eq!(rig.on_wire().len(), 2);

@@ -128,7 +128,8 @@ impl Connection {
         }
         let mut header = match self.owed.take() {
             Some(op) => self.ports.to_guest(op),
-            None => (self.read_from_host(buffer))
+            None => self
+                .read_from_host(buffer)
                 .or_else(|| self.report_shutdown())
                 .or_else(|| self.report_credit())?,
         };
@@ -258,7 +259,8 @@ impl Connection {
         if self.host_shutdown & NO_MORE_SENDS != 0 || self.guest_shutdown & NO_MORE_RECEIVES != 0 {
             return 0;
         }
-        (self.guest_window).saturating_sub((self.sent - self.guest_forwarded).0)
+        self.guest_window
+            .saturating_sub((self.sent - self.guest_forwarded).0)
     }
 
     /// Every packet carries our credit, so one that is already owed will do for an update.

@@ -95,7 +95,8 @@ impl Rig {
     pub fn send_as_it_is(&mut self, header: Header, data: &[u8]) {
         let packet = [header.as_slice(), data].concat();
         self.driver.put(TX_BUFFER, &packet);
-        let (middle, end) = (HEADER + data.len() as u32 / 2, packet.len() as u32);
+        let middle = HEADER + data.len() as u32 / 2;
+        let end = packet.len() as u32;
         let piece = |(start, end): (u32, u32)| (TX_BUFFER + u64::from(start), end - start, false);
         let chain = [(0, HEADER), (HEADER, middle), (middle, end)].map(piece);
         self.driver.offer(TX, &chain);
@@ -125,7 +126,8 @@ impl Rig {
 
 /// Whatever either side does, the device comes to rest within its bounds.
 pub fn exercise(input: &[u8]) {
-    let (mut rig, mut script) = (Rig::new(), Script(input));
+    let mut rig = Rig::new();
+    let mut script = Script(input);
     let mut sockets = vec![rig.to_agent.try_clone().unwrap()];
     // Few enough that the calls which a stopped device leaves waiting fit in its queue.
     let mut calls = 0..50;
@@ -154,7 +156,9 @@ pub fn exercise(input: &[u8]) {
             _ => send_any_packet(&mut rig, &mut script),
         }
         rig.driver.settle();
-        (rig.driver.core).inspect(|device| device.muxer.assert_bounds());
+        rig.driver
+            .core
+            .inspect(|device| device.muxer.assert_bounds());
     }
 }
 

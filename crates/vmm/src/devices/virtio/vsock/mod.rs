@@ -55,7 +55,9 @@ impl VsockDevice {
     /// Without `settings` only calls to the agent are possible.
     pub fn new(settings: Option<&Vsock>, has_agent: bool) -> Result<Self> {
         Ok(Self {
-            guest_cid: (settings.map_or(Vsock::FIRST_GUEST_CID, |it| it.guest_cid)).into(),
+            guest_cid: settings
+                .map_or(Vsock::FIRST_GUEST_CID, |it| it.guest_cid)
+                .into(),
             muxer: Muxer::new(settings.map(|it| it.uds_path.as_path()), has_agent)?,
             chain: Chain::default(),
             buffer: vec![0; MAX_PACKET_DATA],
@@ -79,7 +81,9 @@ impl VsockDevice {
             let mut header = Header::default();
             buffers.readable.read(header.as_mut_slice())?;
             if (header.src_cid, header.dst_cid) == (self.guest_cid, packet::HOST_CID) {
-                let data = (self.buffer.get_mut(..header.len as usize))
+                let data = self
+                    .buffer
+                    .get_mut(..header.len as usize)
                     .and_then(|data| buffers.readable.read(data).ok().and(Some(&*data)));
                 self.muxer.take_packet(&header, data);
             }

@@ -173,7 +173,8 @@ impl Muxer {
     /// Returns whether work is left.
     pub fn poll_host(&mut self, has_new_events: bool) -> bool {
         if self.has_events || has_new_events {
-            let (mut room, at_once) = ([MaybeUninit::uninit(); BATCH], Timespec::default());
+            let mut room = [MaybeUninit::uninit(); BATCH];
+            let at_once = Timespec::default();
             let waited = epoll::wait(&self.epoll, &mut room, Some(&at_once));
             let events = waited.map_or(&[][..], |(events, _)| events);
             self.has_events = events.len() == BATCH;
@@ -282,7 +283,8 @@ impl Muxer {
                 return false;
             }
         };
-        let (host, guest) = (self.next_local_port(), ANY_PORT);
+        let host = self.next_local_port();
+        let guest = ANY_PORT;
         if !self.is_full()
             && epoll::add(&self.epoll, &socket, token(Ports { host, guest }), INPUT).is_ok()
         {

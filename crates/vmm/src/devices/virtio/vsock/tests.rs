@@ -70,7 +70,8 @@ fn the_guest_calls_the_socket_named_for_the_port() {
 
 #[test]
 fn a_call_to_the_agent_waits_for_its_knock_and_gets_no_line() {
-    let (mut rig, port) = (Rig::new(), tallyvm_protocol::PORT);
+    let mut rig = Rig::new();
+    let port = tallyvm_protocol::PORT;
     assert_eq!(rig.replies(), []);
     rig.send(
         header(
@@ -104,7 +105,9 @@ fn a_clone_resets_the_connections_that_were_open() {
         .update(|device| device.restore(&state))
         .unwrap();
     let (reset, _) = clone.receive().unwrap();
-    let (op, host, guest) = (reset.op, reset.src_port, reset.dst_port);
+    let op = reset.op;
+    let host = reset.src_port;
+    let guest = reset.dst_port;
     assert_eq!((op, host, guest), (RESET, PORTS.host, PORTS.guest));
 }
 
@@ -115,7 +118,8 @@ fn the_host_names_a_port_and_hears_whether_the_guest_took_the_call() {
     assert_eq!(rig.replies(), []);
     host.write_all(b"ect 52\r\nearly").unwrap();
     let (request, _) = rig.receive().unwrap();
-    let (op, port) = (request.op, request.dst_port);
+    let op = request.op;
+    let port = request.dst_port;
     assert_eq!((op, port), (REQUEST, 52));
     assert_eq!(drain(&host), (vec![], false));
     let ports = |host| Ports { host, guest: 52 };
@@ -322,8 +326,11 @@ fn streams_arrive_whole_however_the_two_sides_take_turns() {
         random.fill(&mut stream);
         let window = random.u32(2000..300_000);
         let (mut rig, mut host) = connected(window);
-        let (mut host_sent, mut guest_sent, mut limit) = (0, 0, WIDE_WINDOW as usize);
-        let (mut host_got, mut guest_got) = (Vec::new(), Vec::new());
+        let mut host_sent = 0;
+        let mut guest_sent = 0;
+        let mut limit = WIDE_WINDOW as usize;
+        let mut host_got = Vec::new();
+        let mut guest_got = Vec::new();
         let is_done = (0..50_000).any(|_| {
             let mut packet = header(PORTS, DATA, window);
             packet.fwd_cnt = guest_got.len() as u32;

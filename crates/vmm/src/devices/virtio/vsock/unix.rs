@@ -52,7 +52,8 @@ impl PendingClient {
 
 fn parse_handshake(line: &[u8]) -> Option<u32> {
     let mut words = str::from_utf8(line).ok()?.split_whitespace();
-    let (verb, port) = (words.next()?, words.next()?.parse().ok()?);
+    let verb = words.next()?;
+    let port = words.next()?.parse().ok()?;
     verb.eq_ignore_ascii_case("connect").then_some(port)
 }
 

@@ -14,7 +14,8 @@ fn observe(rig: &mut Rig, sent: &[u8], fails: (c_long, i32)) -> (Vec<c_long>, u3
     let status = rig.offer(sent, 0, &mut Script(&[]));
     let driver = &rig.driver;
     let seen = || (driver.used_index(0), driver.bytes(status, 1));
-    let (before, mut calls) = (seen(), Vec::new());
+    let before = seen();
+    let mut calls = Vec::new();
     let serve = || _ = driver.settle();
     intercept(&[SYS_pwritev, SYS_fdatasync], serve, |call| {
         calls.push(call.nr.into());
