@@ -6,6 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 use tallyvm::{Drive, Exit, Vm};
 use tallyvm_guest_tests::{on_host, sh};
 
+use crate::firecracker::wait_until;
 use crate::intel;
 use crate::library::{ask, script, shell_guest, snapshot_of};
 use crate::shell::make_initrd_with;
@@ -36,35 +37,35 @@ fn check_guest_and_clone(arguments: &str, cpus: u32, disks: u8) -> Vm {
         assert!(!log.contains(complaint), "{complaint}: {log}");
     }
 
-    println!("DEBUG booted");
     let snapshot = snapshot_of(&vm);
     drop(vm);
     let clone = Vm::restore(&snapshot).start().unwrap();
     assert_eq!(ask(&clone, "nproc"), cpus.to_string());
-    println!("DEBUG nproc");
     let read_disks = "for disk in /dev/vd?; do head -c 1 $disk; done";
     assert_eq!(ask(&clone, read_disks), letters);
     // More than the UART takes without an interrupt.
     ask(&clone, "printf '%0100d\n' 7 > /dev/console");
-    assert!(clone.console_tail().ends_with(&format!("{:0100}", 7)));
+    wait_until(|| clone.console_tail().ends_with(&format!("{:0100}", 7)));
 
-    println!("DEBUG console");
+    let exits = || clone.vcpus()[0].statistics().read().unwrap().exits;
+    let exits_before = exits();
     let start = Instant::now();
     ask(&clone, "sleep 3");
     let slept = start.elapsed();
     assert!((3000..3500).contains(&slept.as_millis()), "{slept:?}");
+    let exits_asleep = exits() - exits_before;
+    assert!(exits_asleep < 10_000, "{exits_asleep}");
     clone
 }
 
 fn check_power_off(vm: &Vm) {
-    println!("DEBUG off");
     vm.run(&script("poweroff -f")).unwrap_err();
     assert_eq!(vm.wait().unwrap(), Exit::PowerOff);
 }
 
 #[test]
 fn without_the_apics_interrupts_come_through_the_pics() {
-    on_host(intel().deadline(Duration::from_secs(60)), || {
+    on_host(intel(), || {
         // Eleven devices are more than the PICs have lines for.
         for (arguments, cpus, disks) in [("noapic", 2, 10), ("nolapic", 1, 1)] {
             let clone = check_guest_and_clone(arguments, cpus, disks);

@@ -92,6 +92,15 @@ impl Cmdline {
             // Without these, a guest of QEMU's emulated SVM panics or stalls at random.
             parts.push("noxsave lapic=notscdeadline");
         }
+        if parts
+            .iter()
+            .chain([&&*self.added])
+            .any(|it| has_any(it, &["nolapic"]))
+        {
+            // KVM ends an asynchronous page fault through the local APIC. While it cannot, it wakes
+            // the vCPU from every halt, which keeps a host CPU busy.
+            parts.push("no-kvmapf");
+        }
         parts.extend(machine.iter().chain(&devices).map(String::as_str));
         parts.extend([&self.added, for_init]);
         let parts = parts.into_iter().map(str::trim_ascii);
