@@ -12,15 +12,13 @@ use tempfile::TempDir;
 struct Files(TempDir);
 
 impl Files {
-    fn of_format_1() -> Self {
+    fn of_format(version: u32) -> Self {
         let directory = TempDir::new().unwrap();
-        let archive = concat!(
-            env!("CARGO_MANIFEST_DIR"),
-            "/tests/formats/snapshot-1.tar.gz"
-        );
+        let formats = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/formats");
+        let archive = format!("{formats}/snapshot-{version}.tar.gz");
         let mut tar = Command::new("tar");
         assert!(
-            tar.args(["-xzf", archive])
+            tar.args(["-xzf", &archive])
                 .current_dir(&directory)
                 .status()
                 .unwrap()
@@ -48,8 +46,18 @@ impl Files {
 }
 
 #[test]
-fn format_1_opens_whole() {
-    let snapshot = Files::of_format_1().open().unwrap();
+fn each_format_opens_whole() {
+    for version in [1, 2] {
+        let files = Files::of_format(version);
+        assert_eq!(
+            Snapshot::version_of(files.0.path().join("state")).unwrap(),
+            version
+        );
+        check_settings(files.open().unwrap());
+    }
+}
+
+fn check_settings(snapshot: Snapshot) {
     let machine = snapshot.machine();
     assert_eq!((machine.cpus, machine.memory_mib), (2, 2));
     assert_eq!(
@@ -71,7 +79,7 @@ fn format_1_opens_whole() {
 
 #[test]
 fn a_state_that_is_cut_or_changed_anywhere_is_refused() {
-    let files = Files::of_format_1();
+    let files = Files::of_format(2);
     let mut random = fastrand::Rng::with_seed(7);
     let whole = files.read("state");
     for place in (0..24).chain((0..200).map(|_| random.usize(..whole.len()))) {
@@ -101,7 +109,7 @@ fn a_state_that_is_cut_or_changed_anywhere_is_refused() {
 
 #[test]
 fn memory_that_is_cut_or_anothers_is_refused() {
-    let files = Files::of_format_1();
+    let files = Files::of_format(1);
     let whole = files.read("memory");
     assert!(
         files

@@ -15,6 +15,10 @@ const FORMAT_1: &str = concat!(
     env!("CARGO_MANIFEST_DIR"),
     "/../crates/vmm/tests/formats/snapshot-1.tar.gz"
 );
+const FORMAT_2: &str = concat!(
+    env!("CARGO_MANIFEST_DIR"),
+    "/../crates/vmm/tests/formats/snapshot-2.tar.gz"
+);
 
 /// Each MSR that the payload reads, and what it must find.
 const EXPECTED: [(u32, u64); 11] = [
@@ -168,15 +172,20 @@ fn refusal() -> String {
 }
 
 #[test]
-fn with_passthrough_and_from_format_1() {
-    on_host(Host::patched().file(FORMAT_1).lab_only(), || {
-        for mode in [Mode::Passthrough, Mode::NmiPassthrough(Policy::Always)] {
-            take_snapshot(mode);
-            check_clone();
-        }
-        sh(&format!("tar -xzf {FORMAT_1}")).output();
-        check_clone();
-    });
+fn with_passthrough_and_from_each_format() {
+    on_host(
+        Host::patched().file(FORMAT_1).file(FORMAT_2).lab_only(),
+        || {
+            for mode in [Mode::Passthrough, Mode::NmiPassthrough(Policy::Always)] {
+                take_snapshot(mode);
+                check_clone();
+            }
+            for archive in [FORMAT_1, FORMAT_2] {
+                sh(&format!("tar -xzf {archive}")).output();
+                check_clone();
+            }
+        },
+    );
 }
 
 #[test]
