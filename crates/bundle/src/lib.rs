@@ -20,6 +20,8 @@ mod error;
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
 pub mod fuzzing;
+#[cfg(feature = "image")]
+pub mod image;
 mod input;
 mod layout;
 mod ld_cache;
