@@ -11,7 +11,7 @@ coverage=(level=4 inline-8bit-counters pc-table trace-compares)
 RUSTFLAGS="--cfg fuzzing -Cpasses=sancov-module ${coverage[*]/#/-Cllvm-args=-sanitizer-coverage-}" \
     cargo build --package tallyvm-fuzz --bin "fuzz-$name" --target $platform --target-dir target/fuzz
 
-# Two targets make a directory for each input.
+# Three targets make a directory for each input.
 export TMPDIR=${TMPDIR:-/dev/shm}
 corpus=target/fuzz/corpus/$name
 fuzz/seed.sh "$name" "$corpus"

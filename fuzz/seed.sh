@@ -56,6 +56,30 @@ flags)
     printf '%s\n' stat -einstructions:u --baseline=b --threshold=cycles=0.5% -- true >counting
     echo event=0xc4,umask=0x20 >definition
     ;;
+image)
+    work=$(mktemp -d)
+    mkdir "$work/d"
+    echo data >"$work/d/file"
+    ln "$work/d/file" "$work/hard"
+    ln -s d "$work/soft"
+    mkfifo "$work/fifo"
+    truncate -s 9000 "$work/sparse"
+    touch "$work/.wh.gone" "$work/d/.wh..wh..opq" "$work/$(printf %0120d 0)"
+    pack() { tar -cSb1 -C "$work" "$@"; }
+    pack --format=gnu . >gnu-layer
+    pack --format=pax --pax-option=SCHILY.xattr.user.a:=b sparse soft soft/file >pax-layer
+    gzip <gnu-layer >gzip-layer
+    # One zstd frame with a raw block of 512 bytes.
+    { printf '\050\265\057\375\0\0\1\020\0' && head -c 512 gnu-layer; } >zstd-layer
+    digest=sha256:$(sha256sum <gnu-layer | head -c 64)
+    printf '{"os":"linux","architecture":"amd64","config":{"Env":["A=b"]},"rootfs":{"type":"layers","diff_ids":["%s"]}}' \
+        "$digest" >configuration
+    printf '{"schemaVersion":2,"manifests":[{"mediaType":"%s","digest":"%s","size":1}]}' \
+        application/vnd.oci.image.manifest.v1+json "$digest" >index
+    echo '[{"Config":"configuration","RepoTags":["a:b"],"Layers":["gnu-layer"]}]' >manifest.json
+    tar -cb1 manifest.json configuration gnu-layer >archive
+    rm -r "$work"
+    ;;
 trace)
     { printf 'TALLYLBR\1\0\0\0\1\0\0\0\1\0\0\0' && head -c 28 /dev/zero; } >one-branch
     ;;
