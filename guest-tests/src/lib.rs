@@ -11,6 +11,7 @@
 //! ```
 
 mod harness;
+pub mod images;
 pub mod maze;
 pub mod pmu;
 mod shell;
