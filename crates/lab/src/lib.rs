@@ -20,6 +20,7 @@ mod checkout;
 mod console;
 mod debian;
 mod debug_tests;
+mod guest;
 mod host;
 mod initramfs;
 mod kernel;
@@ -43,6 +44,7 @@ mod web;
 
 pub use crate::cache::{Cache, Key};
 pub use crate::check_all::Check;
+pub use crate::guest::Guest;
 pub use crate::host::{Cpu, HostKind, NO_THROTTLING};
 pub use crate::kernel::Kernel;
 pub use crate::lab::Lab;

@@ -29,6 +29,11 @@ pub const BUILD: &[Requirement] = &[
 ];
 /// For the simulated host's root file system, and its guests' disks.
 pub const RUN: &[Requirement] = &[("busybox", "busybox-static"), ("/sbin/mke2fs", "e2fsprogs")];
+/// For building virtiofsd.
+pub const VIRTIOFSD: &[Requirement] = &[
+    ("/usr/include/cap-ng.h", "libcap-ng-dev"),
+    ("/usr/include/seccomp.h", "libseccomp-dev"),
+];
 /// For the AMD host.
 pub const QEMU: &[Requirement] = &[("qemu-system-x86_64", "qemu-system-x86")];
 

@@ -7,17 +7,19 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use crate::Kernel;
-
 /// Where the simulator leaves its counts, in its directory.
 const COUNTS: &str = "profile";
 
-/// Writes the profile of the run in `directory` to `destination`.
-pub fn save(directory: &Path, host: &Kernel, guest: &Kernel, destination: &Path) -> Result<()> {
+/// Writes the profile of the run in `directory` to `destination`. `host` and `guest` are the
+/// kernels' symbol tables.
+pub fn save(directory: &Path, host: &Path, guest: &Path, destination: &Path) -> Result<()> {
     let counts = fs::read_to_string(directory.join(COUNTS))
         .context("the command marked nothing to profile; it must call meter::profiled")?;
-    let host = fs::read_to_string(host.symbols())?;
-    let guest = fs::read_to_string(guest.symbols())?;
+    let read = |path: &Path| {
+        fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))
+    };
+    let host = read(host)?;
+    let guest = read(guest)?;
     let profile = by_function(&counts, &host, &guest).context("the simulator's profile is cut")?;
     fs::write(destination, profile)
         .with_context(|| format!("cannot write {}", destination.display()))

@@ -11,7 +11,7 @@ use serde_json::Value;
 use crate::checkout::checkout;
 use crate::progress::step;
 use crate::tool::{self, Tool};
-use crate::{Lab, Variant, packages};
+use crate::{Key, Lab, Variant, packages};
 
 const INIT: &str = "tallyvm-lab-init";
 
@@ -43,6 +43,17 @@ const PERF_OPTIONS: &[&str] = &[
     "NO_SLANG=1",
 ];
 
+const VIRTIOFSD: &str = "virtiofsd@1.14.0";
+/// Its own profile has link-time optimization, which would double the time of the build.
+const VIRTIOFSD_PROFILE: [(&str, &str); 6] = [
+    ("CARGO_PROFILE_RELEASE_CODEGEN_UNITS", "16"),
+    ("CARGO_PROFILE_RELEASE_DEBUG", "false"),
+    ("CARGO_PROFILE_RELEASE_INCREMENTAL", "false"),
+    ("CARGO_PROFILE_RELEASE_LTO", "off"),
+    ("CARGO_PROFILE_RELEASE_OPT_LEVEL", "2"),
+    ("CARGO_PROFILE_RELEASE_STRIP", "true"),
+];
+
 /// Where the programs are on this machine.
 #[derive(Debug)]
 #[non_exhaustive]
@@ -55,6 +66,8 @@ pub struct Programs {
     pub perf: PathBuf,
     /// The static build of tallyvm.
     pub tallyvm: PathBuf,
+    /// The stock server for shared directories.
+    pub virtiofsd: PathBuf,
 }
 
 impl Programs {
@@ -64,6 +77,7 @@ impl Programs {
             ("busybox", &self.busybox),
             ("perf", &self.perf),
             ("tallyvm", &self.tallyvm),
+            ("virtiofsd", &self.virtiofsd),
         ];
         all.map(|(name, path)| (name.to_owned(), path.clone()))
             .into()
@@ -74,13 +88,33 @@ impl Lab {
     /// The programs that every simulated host has.
     pub fn programs(&self) -> Result<Programs> {
         packages::require(&self.cache, packages::RUN)?;
+        let virtiofsd = self.virtiofsd()?;
         let directory = release_build()?;
         Ok(Programs {
             init: directory.join(INIT),
             busybox: which::which("busybox")?,
             perf: self.perf()?,
             tallyvm: directory.join("tallyvm"),
+            virtiofsd,
         })
+    }
+
+    fn virtiofsd(&self) -> Result<PathBuf> {
+        let profile = VIRTIOFSD_PROFILE.map(|(name, value)| format!("{name}={value}"));
+        let key = Key::default().with(VIRTIOFSD).with_all(profile);
+        let entry = self.cache.entry("virtiofsd", &key, |entry| {
+            packages::require(&self.cache, packages::VIRTIOFSD)?;
+            let objects = entry.join("objects");
+            step("building virtiofsd", || {
+                let mut cargo = Command::new(env!("CARGO"));
+                cargo.args(["install", "--locked", "--no-track", VIRTIOFSD]);
+                cargo.arg("--root").arg(entry);
+                cargo.arg("--target-dir").arg(&objects);
+                cargo.envs(VIRTIOFSD_PROFILE).run()?;
+                Ok(fs::remove_dir_all(objects)?)
+            })
+        })?;
+        Ok(entry.join("bin/virtiofsd"))
     }
 
     fn perf(&self) -> Result<PathBuf> {

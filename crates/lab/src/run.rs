@@ -10,10 +10,11 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, FromArgMatches};
 use tallyvm_lab_init::{JOB_PATH, Job, WORKING_DIRECTORY};
 
+use crate::guest::GuestFiles;
 use crate::host::module_parameters;
-use crate::initramfs::{Initramfs, size_of_file};
+use crate::initramfs::{Initramfs, size_of_copy};
 use crate::tool::Tool;
-use crate::{Cpu, HostKind, Kernel, Programs};
+use crate::{Cpu, Guest, HostKind, Kernel, Programs};
 
 const GUEST_KERNEL: &str = "/boot/vmlinux";
 /// The kernel's `COMMAND_LINE_SIZE`.
@@ -26,6 +27,9 @@ pub struct Run {
     /// The host
     #[arg(long, value_enum, default_value_t = HostKind::Patched)]
     pub host: HostKind,
+    /// The kernel that tallyvm boots there, unless COMMAND names another
+    #[arg(long, value_enum, default_value_t = Guest::Stock)]
+    pub guest: Guest,
     /// The Intel processor
     #[arg(long, value_enum, default_value_t = Cpu::Skylake)]
     pub cpu: Cpu,
@@ -55,7 +59,7 @@ pub struct Run {
     /// Run the host's local APICs in x2APIC mode
     #[arg(long)]
     pub x2apic: bool,
-    /// A file to put in the working directory, a program with its libraries
+    /// A file or a directory tree to put in the working directory, programs with their libraries
     #[arg(long = "file", value_name = "PATH")]
     pub files: Vec<PathBuf>,
     /// A file to copy back, to the same path here
@@ -64,6 +68,9 @@ pub struct Run {
     /// A file for the instructions by kernel function, in the work that COMMAND marks
     #[arg(long, value_name = "PATH")]
     pub profile: Option<PathBuf>,
+    /// A copy of the guest's /proc/kallsyms for the profile; it may be one of the --out files
+    #[arg(long, value_name = "PATH", requires = "profile")]
+    pub guest_symbols: Option<PathBuf>,
     /// Text that the host's kernel must log; a warning with it in its first line is no failure
     #[arg(long = "expect-warning", value_name = "TEXT")]
     pub expected_warnings: Vec<String>,
@@ -73,7 +80,7 @@ pub struct Run {
     /// The program, on the simulated host's PATH or in its working directory, and its arguments
     #[arg(last = true, required = true)]
     pub command: Vec<OsString>,
-    /// More files to copy in: each one's absolute path on the simulated host, and its path here.
+    /// More files and trees to copy in: each one's absolute path on the simulated host, and its path here.
     #[arg(skip)]
     pub placed_files: BTreeMap<PathBuf, PathBuf>,
     /// Symbolic links to make on the simulated host: each one's absolute path, and its target.
@@ -126,10 +133,14 @@ impl Run {
             !self.smt || self.cpus.is_multiple_of(2),
             "--smt needs an even number of --cpus"
         );
+        ensure!(
+            self.profile.is_none() || self.guest != Guest::Debian || self.guest_symbols.is_some(),
+            "Debian's kernel comes without symbols; give --profile its /proc/kallsyms with --guest-symbols"
+        );
         let size: u64 = self
             .copies()?
             .values()
-            .map(|file| size_of_file(file))
+            .map(|file| size_of_copy(file))
             .sum::<Result<_>>()?;
         // The files are in memory twice while the kernel unpacks them.
         let limit = u64::from(self.memory_mib) / 4;
@@ -152,7 +163,7 @@ impl Run {
         for file in &self.files {
             let name = file
                 .file_name()
-                .with_context(|| format!("{} is not a file", file.display()))?;
+                .with_context(|| format!("{} has no name; give its full path", file.display()))?;
             match copies.insert(Path::new(WORKING_DIRECTORY).join(name), file.clone()) {
                 Some(other) if other != *file => bail!(
                     "{} and {} would have the same name; rename one",
@@ -169,7 +180,7 @@ impl Run {
         &self,
         programs: &Programs,
         host: &Kernel,
-        guest: &Kernel,
+        guest: &GuestFiles,
     ) -> Result<Initramfs> {
         let mut root = Initramfs::default();
         root.directory(WORKING_DIRECTORY, 0o755);
@@ -184,7 +195,18 @@ impl Run {
         for (link, target) in &self.links {
             root.symlink(link, target);
         }
-        root.copy(&guest.vmlinux(), GUEST_KERNEL)?;
+        let mut environment = vec![
+            ("PATH".into(), format!("/bin:{WORKING_DIRECTORY}").into()),
+            ("HOME".into(), WORKING_DIRECTORY.into()),
+        ];
+        match guest {
+            GuestFiles::Built(kernel) => {
+                root.copy(&kernel.vmlinux(), GUEST_KERNEL)?;
+                environment.push(("TALLYVM_KERNEL".into(), GUEST_KERNEL.into()));
+            }
+            GuestFiles::Installed(modules) => root.copy(modules, "/lib/modules")?,
+        }
+        environment.extend_from_slice(&self.environment);
         for (to, from) in self.copies()? {
             root.copy(&from, to)?;
         }
@@ -195,18 +217,12 @@ impl Run {
             root.copy(&file, &path)?;
             modules.push([vec![path], module_parameters(&self.command_line(), name)].concat());
         }
-        let path = format!("/bin:{WORKING_DIRECTORY}");
-        let standard = [
-            ("PATH", &*path),
-            ("HOME", WORKING_DIRECTORY),
-            ("TALLYVM_KERNEL", GUEST_KERNEL),
-        ];
-        let standard = standard.map(|(name, value)| (name.into(), value.into()));
         let job = Job {
             modules,
             command: self.command.clone(),
-            environment: [&standard[..], &self.environment].concat(),
+            environment,
             outputs: self.outputs.clone(),
+            mtimes: root.mtimes(),
         };
         root.data(JOB_PATH, serde_json::to_vec(&job)?);
         Ok(root)

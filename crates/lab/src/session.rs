@@ -13,7 +13,7 @@ use tempfile::TempDir;
 
 use crate::simulator::{Boot, CONSOLE, LOG, MESSAGES, Simulator};
 use crate::tool::last_lines;
-use crate::{HostKind, Lab, Run, Variant, console, packages, profile};
+use crate::{HostKind, Lab, Run, console, packages, profile};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// How much more time a run gets when the debug host stands in for its own.
@@ -109,7 +109,7 @@ impl Lab {
             HostKind::Amd => packages::require(&self.cache, packages::QEMU).map(|()| None)?,
             _ => Some(self.bochs()?),
         };
-        let guest = self.kernel(Variant::Stock)?;
+        let guest = self.guest_files(run.guest)?;
         let host = self.kernel(run.host.kernel())?;
         let root = run.root_file_system(&self.programs()?, &host, &guest)?;
 
@@ -130,7 +130,9 @@ impl Lab {
         };
         let ended = follow(simulator, run, directory, stdout, stderr);
         if let (Some(destination), Ok(0)) = (&run.profile, &ended) {
-            profile::save(directory, &host, &guest, destination)?;
+            let guest_symbols = run.guest_symbols.clone().or(guest.symbols());
+            let guest_symbols = guest_symbols.context("the guest's kernel has no symbols")?;
+            profile::save(directory, &host.symbols(), &guest_symbols, destination)?;
         }
         Ok((scratch, ended))
     }

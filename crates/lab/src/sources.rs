@@ -134,7 +134,7 @@ impl Lab {
         Ok(entry.join("file"))
     }
 
-    fn archive(&self, path: PathBuf) -> Result<Archive> {
+    pub(crate) fn archive(&self, path: PathBuf) -> Result<Archive> {
         let cannot_read = || format!("cannot read {}", path.display());
         let mut file = File::open(&path).with_context(cannot_read)?;
         // Hashing Linux anew for each run would take longer than all else before the boot.

@@ -195,7 +195,7 @@ fn what_cannot_work_is_refused_before_any_build() {
         .set_len(1 << 30)
         .unwrap();
     let long = "x".repeat(3000);
-    let cases: [(&[&str], &str); 14] = [
+    let cases: [(&[&str], &str); 15] = [
         (
             &["--host", "patched", "--cpus", "0"],
             "--cpus must be 1 to 8",
@@ -211,7 +211,8 @@ fn what_cannot_work_is_refused_before_any_build() {
         ),
         (&["--smt"], "an even number"),
         (&["--file", "absent"], "cannot read absent"),
-        (&["--file", "d"], "not a regular file"),
+        (&["--file", "/dev/null"], "not a regular file"),
+        (&["--guest", "debian", "--profile", "p"], "--guest-symbols"),
         (&["--file", "same", "--file", "d/same"], "the same name"),
         (&["--file", "huge"], "raise --memory"),
         (&["--bochs-archive", "absent"], "cannot read absent"),
@@ -240,4 +241,72 @@ fn without_apt_a_missing_package_is_named() {
         stderr.contains("equivalent of Debian's qemu-system-x86"),
         "{stderr}"
     );
+}
+
+#[test]
+fn tree_keeps_its_links_times_and_modes_and_brings_its_libraries() {
+    let directory = tempfile::tempdir().unwrap();
+    // Nothing else on the host needs libstdc++, nor libm, which that library needs.
+    let make = "set -e; mkdir -p tree/empty tree/sub; cd tree
+        echo text > sub/data; chmod 640 sub/data; chmod 700 empty
+        ln -s sub/data link; ln -s /nowhere dangling
+        g++ -shared -Wl,--no-as-needed -x c++ /dev/null -o sub/plugin.so; chmod 644 sub/plugin.so
+        touch -d @1000000000 sub/data; touch -d @1100000000 sub; touch -h -d @1200000000 link";
+    let mut shell = Command::new("sh");
+    shell.args(["-c", make]).current_dir(&directory);
+    assert!(shell.status().unwrap().success());
+
+    let script = "cd tree; cat link; readlink dangling; stat -c %a empty sub/data
+        stat -c %Y sub/data sub link; find /lib* /usr -name 'libstdc++.so*' | wc -l";
+    let output = output_of(&mut lab_run(directory.path(), &["--file", "tree"], script));
+    assert_eq!(
+        String::from_utf8_lossy(&output.stdout),
+        "text\n/nowhere\n700\n640\n1000000000\n1100000000\n1200000000\n1\n",
+        "{output:?}"
+    );
+}
+
+#[test]
+fn virtiofsd_sandboxes_itself_for_root_and_for_a_user() {
+    // It enters the sandbox before it waits for a VMM, so its root shows whether that worked.
+    let script = r#"set -e
+        mkdir -p /etc /share; touch /share/marker
+        printf 'root:x:0:0::/:/bin/sh\nuser:x:1000:1000::/:/bin/sh\n' > /etc/passwd
+        printf 'root:x:0:\nuser:x:1000:\n' > /etc/group
+        for user in root user; do for share in /share /; do
+            : > /tmp/log
+            su $user -c "exec virtiofsd --sandbox namespace --shared-dir $share \
+                --socket-path /tmp/$user${#share}" 2> /tmp/log &
+            until grep -q 'Waiting for vhost-user' /tmp/log; do
+                kill -0 $! || { cat /tmp/log >&2; exit 1; }
+                usleep 1000
+            done
+            server=$(pidof virtiofsd | tr ' ' '\n' | sort -n | tail -n 1)
+            test $(readlink /proc/$server/ns/mnt) != $(readlink /proc/1/ns/mnt)
+            test "$(ls /proc/$server/root/)" = "$(ls $share)"
+            echo $user $share
+        done; done"#;
+    let output = output_of(&mut lab_run(Path::new("/"), &[], script));
+    assert_eq!(
+        String::from_utf8_lossy(&output.stdout),
+        "root /share\nroot /\nuser /share\nuser /\n",
+        "{output:?}"
+    );
+}
+
+#[test]
+fn debians_kernel_is_installed_with_the_drivers_for_shares_and_images() {
+    // It has FUSE and virtio-fs built in.
+    let script = r#"set -ex
+        test -z "$TALLYVM_KERNEL"
+        tallyvm run -- cat /proc/version /proc/filesystems > facts
+        grep debian-kernel@ facts
+        cd /lib/modules/*-cloud-amd64
+        for name in virtiofs fuse overlay erofs; do
+            grep -w $name /work/facts && continue
+            files=$(grep "/$name.ko[.a-z]*:" modules.dep)
+            ls $(echo $files | tr -d :)
+        done"#;
+    let (code, stderr) = finish(&["--host", "amd", "--guest", "debian"], script);
+    assert_eq!(code, 0, "{stderr}");
 }

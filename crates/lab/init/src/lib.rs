@@ -24,6 +24,19 @@ pub struct Job {
     pub environment: Vec<(OsString, OsString)>,
     /// Files to send back, relative to the working directory.
     pub outputs: Vec<PathBuf>,
+    /// Times to set before the command starts.
+    pub mtimes: Vec<Mtime>,
+}
+
+/// When a file, a directory or a symbolic link was last modified.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Mtime {
+    /// Its absolute path.
+    pub path: PathBuf,
+    /// Whole seconds since the epoch.
+    pub seconds: i64,
+    /// The rest.
+    pub nanoseconds: i64,
 }
 
 /// One piece of init's answer.

@@ -11,9 +11,10 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, SyncSender};
 use std::{fs, thread};
 
+use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, utimensat};
 use rustix::mount::MountFlags;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process_group, wait};
-use tallyvm_lab_init::{JOB_PATH, Job, Message, WORKING_DIRECTORY};
+use tallyvm_lab_init::{JOB_PATH, Job, Message, Mtime, WORKING_DIRECTORY};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -42,6 +43,9 @@ fn main() -> Result<()> {
 
 fn do_job(runner: &SyncSender<Message>) -> Result<u8> {
     let job: Job = serde_json::from_slice(&fs::read(JOB_PATH)?)?;
+    for mtime in &job.mtimes {
+        set_mtime(mtime).map_err(|error| format!("cannot date {:?}: {error}", mtime.path))?;
+    }
     for (kind, path) in FILE_SYSTEMS {
         mount(kind, path).map_err(|error| format!("cannot mount {path:?}: {error}"))?;
     }
@@ -64,6 +68,18 @@ fn do_job(runner: &SyncSender<Message>) -> Result<u8> {
         format!("lab: the command exited with {code}\n"),
     )?;
     Ok(code)
+}
+
+fn set_mtime(mtime: &Mtime) -> rustix::io::Result<()> {
+    let time = Timespec {
+        tv_sec: mtime.seconds,
+        tv_nsec: mtime.nanoseconds,
+    };
+    let times = Timestamps {
+        last_access: time,
+        last_modification: time,
+    };
+    utimensat(CWD, &mtime.path, &times, AtFlags::SYMLINK_NOFOLLOW)
 }
 
 fn mount(kind: &CStr, path: &CStr) -> Result<()> {
