@@ -5,7 +5,7 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use kvm_ioctls::Kvm;
-use tallyvm_lab::{Cpu, HostKind, Run};
+use tallyvm_lab::{Cpu, Guest, HostKind, Run};
 use tallyvm_vpmu::{Backend, Mode, Policy, Request};
 
 use super::Image;
@@ -116,12 +116,18 @@ impl Host {
         self.lab_only()
     }
 
-    /// A file that the test needs, by an absolute path that it then has on the host too.
+    /// A file or a directory tree that the test needs, by an absolute path that it then has on the host too.
     pub fn file(mut self, path: impl AsRef<Path>) -> Self {
         let path = path.as_ref();
         assert!(path.is_absolute(), "{} must be absolute", path.display());
         self.run.placed_files.insert(path.into(), path.into());
         self
+    }
+
+    /// The kernel that tallyvm boots unless the test names one; lab only.
+    pub fn guest(mut self, guest: Guest) -> Self {
+        self.run.guest = guest;
+        self.lab_only()
     }
 
     /// A kernel image that the test needs.

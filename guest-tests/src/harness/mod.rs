@@ -24,9 +24,9 @@ thread_local! {
 /// Runs `body` as root on such a host as `host` describes, and returns its value.
 ///
 /// That is this machine if it is fit, and otherwise a fresh boot of the lab. Either way `body` runs in
-/// a new process, in an empty directory, with `tallyvm`, `perf` and this package's programs on `PATH`
-/// and `TALLYVM_KERNEL` set. That process runs the test from its start, so what comes before this call
-/// happens twice; earlier calls just return their values again.
+/// a new process, in an empty directory, with `tallyvm`, `perf`, `virtiofsd` and this package's programs
+/// on `PATH`, and `TALLYVM_KERNEL` set unless the guest is Debian's. That process runs the test from its
+/// start, so what comes before this call happens twice; earlier calls just return their values again.
 ///
 /// # Panics
 ///
