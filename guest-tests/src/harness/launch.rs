@@ -42,8 +42,14 @@ pub fn run_again(test: &str, host: Host, is_fit: bool, earlier: Vec<Value>) -> R
         .push((RERUN.into(), rerun_path.clone().into()));
     let executable = env::current_exe()?;
     run.command = vec![executable.clone().into()];
-    run.command
-        .extend(["--exact", test, "--nocapture", "--quiet"].map(OsString::from));
+    let arguments = [
+        "--exact",
+        test,
+        "--include-ignored",
+        "--nocapture",
+        "--quiet",
+    ];
+    run.command.extend(arguments.map(OsString::from));
 
     if in_lab {
         let files = rerun
