@@ -177,12 +177,15 @@ pub fn packaged_file(
     )?)
 }
 
-/// Saves as `to` a tar archive of `lib/modules`, which has the image too, as installing leaves it.
-pub fn installed_kernel(cache: &Cache, image: &str, modules: &str, to: &Path) -> Result<()> {
+/// Saves as `to` a tar archive of `lib/modules`, which has the image and its configuration too, as
+/// installing the packages that match `patterns` leaves it.
+pub fn installed_kernel(cache: &Cache, patterns: &[&str], to: &Path) -> Result<()> {
     packages::require(cache, &[DEPMOD])?;
     let apt = Apt::update(cache, "deb", BACKPORTS)?;
-    apt.unpack(image)?;
-    let root = apt.unpack(modules)?;
+    let mut root = PathBuf::new();
+    for pattern in patterns {
+        root = apt.unpack(pattern)?;
+    }
     fs::rename(root.join("usr/lib"), root.join("lib"))?;
     let release = fs::read_dir(root.join("lib/modules"))?.next();
     let release = release.context("Debian's kernel has no modules")??;

@@ -16,6 +16,7 @@ use crate::{Key, Lab, Variant, debian, packages};
 
 /// The names of Debian's packages, as regular expressions.
 const IMAGE: &str = r"^linux-binary-unsigned-7\.3.*-cloud-amd64$";
+const BASE: &str = r"^linux-base-7\.3.*-cloud-amd64$";
 const MODULES: &str = r"^linux-modules-7\.3.*-cloud-amd64$";
 
 /// A tar archive with one directory at its top.
@@ -94,11 +95,12 @@ impl Lab {
         })
     }
 
-    /// The same with its modules, as a tar archive to unpack at a host's root.
+    /// The same with its modules and configuration, as a tar archive to unpack at a host's root.
     pub fn debian_kernel_installed(&self) -> Result<PathBuf> {
-        self.download("Debian's Linux 7.3 with its modules", |to| {
-            debian::installed_kernel(&self.cache, IMAGE, MODULES, to)
-        })
+        self.download(
+            "Debian's Linux 7.3 with its modules and configuration",
+            |to| debian::installed_kernel(&self.cache, &[BASE, IMAGE, MODULES], to),
+        )
     }
 
     /// The Linux source tree of a variant. It is shared: build elsewhere, and change nothing in it.
