@@ -23,6 +23,7 @@ mod debug_tests;
 mod guest;
 mod host;
 mod initramfs;
+mod install;
 mod kernel;
 mod lab;
 mod packages;

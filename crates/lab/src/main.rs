@@ -30,6 +30,8 @@ enum Action {
         #[arg(long)]
         ci: bool,
     },
+    /// Build the small guest kernel, and install it where tallyvm finds it by itself
+    InstallGuestKernel,
     /// Run the checks that are too slow for CI
     CheckAll {
         /// The checks to run; by default, all
@@ -103,6 +105,10 @@ fn act(lab: &Lab, action: Action) -> Result<u8> {
         }
         Action::Build { ci: true } => lab.build_for_ci().map(|()| 0),
         Action::Build { ci: false } => lab.build_all().map(|()| 0),
+        Action::InstallGuestKernel => {
+            eprintln!("lab: installed {}", lab.install_guest_kernel()?.display());
+            Ok(0)
+        }
         Action::CheckAll { checks } if checks.is_empty() => {
             lab.check_all(Check::value_variants()).map(|()| 0)
         }
