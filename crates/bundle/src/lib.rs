@@ -39,6 +39,6 @@ pub use contents::{Contents, is_named_like_perf};
 pub use error::{Error, Result};
 pub use input::Input;
 pub use layout::kernel_arguments;
-pub use modules::resolve_modules;
+pub use modules::{ModuleIndex, resolve_modules};
 pub use network::Ipv4;
 pub use root_disk::RootDisk;

@@ -11,10 +11,44 @@ use crate::error::{Context, Result};
 /// `directory` is the kernel's directory under `/lib/modules`. Names are spelled with underscores,
 /// as in `virtio_rng`. A module that is not in `modules.dep` is taken to be built in, and skipped.
 pub fn resolve_modules(directory: &Path, wanted: &[&str]) -> Result<Vec<PathBuf>> {
-    let path = directory.join("modules.dep");
-    let index = fs::read_to_string(&path).file_context("read depmod's index", &path)?;
-    let files = load_order(&index, wanted).into_iter();
+    let index = ModuleIndex::read(directory)?;
+    let files = index.load_order(wanted).into_iter();
     Ok(files.map(|file| directory.join(file)).collect())
+}
+
+/// A kernel's `modules.dep`.
+#[derive(Debug)]
+pub struct ModuleIndex(String);
+
+impl ModuleIndex {
+    /// Reads the index in a kernel's directory under `/lib/modules`.
+    pub fn read(directory: &Path) -> Result<Self> {
+        let path = directory.join("modules.dep");
+        let text = fs::read_to_string(&path).file_context("read depmod's index", &path)?;
+        Ok(Self(text))
+    }
+
+    /// As [`resolve_modules`], with each path as the index has it.
+    pub fn load_order(&self, wanted: &[&str]) -> Vec<&str> {
+        load_order(&self.0, wanted)
+    }
+
+    /// The text of an index of only the `wanted` modules, in which each file that is a key of
+    /// `moved` has its new path.
+    pub fn excerpt(&self, wanted: &[&str], moved: &BTreeMap<&str, PathBuf>) -> String {
+        let place = |file: &str| match moved.get(file) {
+            Some(path) => path.display().to_string(),
+            None => file.to_owned(),
+        };
+        let mut text = String::new();
+        for (file, dependencies) in self.0.lines().filter_map(|line| line.split_once(':')) {
+            if wanted.contains(&module_name(file).as_str()) {
+                let dependencies = Vec::from_iter(dependencies.split_whitespace().map(place));
+                text += &format!("{}: {}\n", place(file), dependencies.join(" "));
+            }
+        }
+        text
+    }
 }
 
 /// Each line of `index` has a module's file, a colon, and the files of all its dependencies. Those

@@ -34,7 +34,7 @@ pub fn kernel(input: &[u8]) {
     let arguments = String::from_utf8_lossy(&input[input.len().saturating_sub(64)..]);
     let cmdline = Cmdline {
         boot_args: Some(arguments.replace('\0', "")),
-        added: String::new(),
+        ..Cmdline::default()
     };
     if let Ok(line) = cmdline.build(&kernel, &[], 1) {
         assert!(line.len() <= kernel.max_cmdline && line.contains("virtio_mmio.device="));

@@ -24,6 +24,7 @@
 //! | feature | adds | default |
 //! |---|---|---|
 //! | `flame-graph` | `Profile::stacks`: symbols and flame graphs | with `cli` |
+//! | `kernel-cache` | `InstalledKernel::unpacked`: a quicker start of the distribution's kernel | with `cli` |
 //! | `cli` | The `tallyvm` command | on |
 //!
 //! # In your process
@@ -73,3 +74,4 @@ pub use tallyvm_vpmu as pmu;
 #[cfg(feature = "flame-graph")]
 pub use vm::Stacks;
 pub use vm::{Config, InstalledKernel, Vcpu, Vm, VmBuilder, guest_counters, nmi_verdict, probe};
+pub use vm::{check_virtiofsd, find_virtiofsd};

@@ -13,6 +13,7 @@ use crate::error::Result;
 #[must_use]
 pub struct ConfigBuilder {
     pub(crate) kernel: PathBuf,
+    pub(crate) spare_initcalls: Vec<&'static str>,
     pub(crate) initrd: Option<PathBuf>,
     pub(crate) boot_args: Option<String>,
     pub(crate) cmdline: String,
@@ -26,6 +27,7 @@ impl ConfigBuilder {
     pub(crate) fn new(kernel: PathBuf) -> Self {
         Self {
             kernel,
+            spare_initcalls: Vec::new(),
             initrd: None,
             boot_args: None,
             cmdline: String::new(),

@@ -33,6 +33,7 @@ impl ConfigBuilder {
         let cmdline = Cmdline {
             boot_args: self.boot_args.clone(),
             added: self.cmdline.clone(),
+            skipped_initcalls: super::initcalls::skipped(&self),
         };
         self.machine.chipset = cmdline.chipset();
         self.machine.drives.iter().try_for_each(Drive::check)?;

@@ -3,9 +3,11 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use super::initcalls;
+use crate::config::ConfigBuilder;
 use crate::error::{Error, Result};
 
-const INDEX: &str = "modules.dep";
+pub const INDEX: &str = "modules.dep";
 
 /// A kernel that is installed on the host, and so can boot a guest too.
 ///
@@ -22,6 +24,8 @@ pub struct InstalledKernel {
     pub image: PathBuf,
     /// Its directory under `/lib/modules`.
     pub modules: PathBuf,
+    /// False only if it is known to load modules whose signatures it cannot check.
+    pub(super) needs_keys: bool,
 }
 
 impl InstalledKernel {
@@ -37,6 +41,16 @@ impl InstalledKernel {
         })
     }
 
+    /// Starts describing a machine that boots this kernel and loads its modules.
+    ///
+    /// The built-in kernel arguments then also skip the steps of the boot that this guest has no
+    /// use for. To skip none, give [`ConfigBuilder::cmdline`] the argument `initcall_blacklist=`.
+    pub fn builder(&self) -> ConfigBuilder {
+        let mut builder = ConfigBuilder::new(self.image.clone()).modules(&self.modules);
+        builder.spare_initcalls = initcalls::spare(self.needs_keys);
+        builder
+    }
+
     fn under(root: &Path, running: &str) -> Option<Self> {
         let ranked = |entry: fs::DirEntry| {
             let modules = entry.path();
@@ -48,7 +62,11 @@ impl InstalledKernel {
                 .find(|it| it.is_file())?;
             Some((
                 (release == running, indexed, release),
-                Self { image, modules },
+                Self {
+                    image,
+                    modules,
+                    needs_keys: true,
+                },
             ))
         };
         let releases = fs::read_dir(root.join("lib/modules")).ok()?.flatten();

@@ -7,7 +7,10 @@ mod config;
 mod control;
 mod devices;
 mod host;
+mod initcalls;
 mod installed_kernel;
+#[cfg(feature = "kernel-cache")]
+mod kernel_cache;
 mod machine;
 mod probes;
 #[cfg(feature = "flame-graph")]
@@ -15,6 +18,7 @@ mod profile;
 mod restore;
 mod snapshots;
 mod snapshotter;
+mod virtiofsd;
 
 pub use builder::VmBuilder;
 pub use config::Config;
@@ -23,3 +27,4 @@ pub use installed_kernel::InstalledKernel;
 pub use machine::{Vcpu, Vm};
 #[cfg(feature = "flame-graph")]
 pub use profile::Stacks;
+pub use virtiofsd::{check_virtiofsd, find_virtiofsd};

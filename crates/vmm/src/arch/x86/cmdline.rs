@@ -41,6 +41,8 @@ pub struct Cmdline {
     pub boot_args: Option<String>,
     /// After all other arguments for the kernel.
     pub added: String,
+    /// The steps of its boot that the built-in arguments have Linux skip.
+    pub skipped_initcalls: Vec<&'static str>,
 }
 
 impl Cmdline {
@@ -78,9 +80,18 @@ impl Cmdline {
         }
     }
 
+    /// Linux adds such lists up, so the user's own can override this one only by taking its place.
+    fn initcall_blacklist(&self) -> String {
+        if self.skipped_initcalls.is_empty() || has_any(&self.added, &["initcall_blacklist"]) {
+            return String::new();
+        }
+        format!("initcall_blacklist={}", self.skipped_initcalls.join(","))
+    }
+
     fn join(&self, machine: &[String], virtio_count: usize) -> String {
+        let blacklist = self.initcall_blacklist();
         let (mut parts, devices, for_init) = match &self.boot_args {
-            None => (BUILT_IN.to_vec(), Vec::new(), ""),
+            None => ([&BUILT_IN[..], &[&blacklist]].concat(), Vec::new(), ""),
             Some(arguments) => {
                 let (for_kernel, for_init) = split_before_init(arguments);
                 let devices = virtio_devices(virtio_count, self.chipset());
@@ -168,6 +179,7 @@ mod tests {
         let cmdline = Cmdline {
             boot_args: boot_args.map(Into::into),
             added: added.into(),
+            skipped_initcalls: vec!["slow", "idle"],
         };
         let line = cmdline.join(&["root=/dev/vda".into()], 2);
         line.replace(" noxsave lapic=notscdeadline", "")
@@ -205,12 +217,23 @@ mod tests {
         ] {
             for (boot_args, added) in [(Some(arguments.into()), ""), (None, arguments)] {
                 let added = added.into();
-                let cmdline = Cmdline { boot_args, added };
+                let cmdline = Cmdline {
+                    boot_args,
+                    added,
+                    skipped_initcalls: vec!["slow", "idle"],
+                };
                 assert_eq!(cmdline.chipset(), chipset, "{arguments}");
                 let line = with_tsc_rate(&cmdline.join(&[], 0), Some(7));
                 assert_eq!(line.starts_with("tsc_early_khz=7 "), is_told_rate, "{line}");
             }
         }
+    }
+
+    #[test]
+    fn the_users_list_of_initcalls_takes_the_place_of_the_built_in_one() {
+        assert!(line(None, "quiet").contains(" initcall_blacklist=slow,idle "));
+        assert!(!line(None, "initcall_blacklist=").contains("slow"));
+        assert!(!line(Some("quiet"), "").contains("slow"));
     }
 
     #[test]

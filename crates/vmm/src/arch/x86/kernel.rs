@@ -108,8 +108,7 @@ impl Kernel {
         {
             return Err("it is a bzImage without a 64-bit entry point".into());
         }
-        let setup_size = (u64::from(header.setup_sects) + 1) * 512;
-        check_size(input, setup_size + u64::from(header.syssize) * 16)?;
+        check_size(input, setup_size(&header) + u64::from(header.syssize) * 16)?;
 
         // It unpacks itself at its preferred address, or at the next aligned one if that is later.
         let alignment = u64::from(header.kernel_alignment).max(1);
@@ -125,6 +124,25 @@ impl Kernel {
                 .max(KERNEL_START + input.size),
             max_cmdline: MAX_CMDLINE.min(header.cmdline_size as usize),
         })
+    }
+
+    /// The compressed ELF file within a bzImage, if its header tells where that is.
+    #[cfg(feature = "kernel-cache")]
+    pub fn payload(&self) -> Result<Option<Vec<u8>>> {
+        if !self.is_bzimage {
+            return Ok(None);
+        }
+        let file = self.file.open()?;
+        let mut header = setup_header::default();
+        let read = file.read_exact_at(header.as_mut_slice(), SETUP_HEADER_OFFSET);
+        self.file.explain(read)?;
+        let start = setup_size(&header) + u64::from(header.payload_offset);
+        if start + u64::from(header.payload_length) > self.file.size {
+            return Ok(None);
+        }
+        let mut payload = vec![0; header.payload_length as usize];
+        self.file.explain(file.read_exact_at(&mut payload, start))?;
+        Ok(Some(payload))
     }
 
     /// Loads the kernel, and returns the header for its boot parameters.
@@ -144,6 +162,10 @@ impl Kernel {
             ..Default::default()
         }))
     }
+}
+
+fn setup_size(header: &setup_header) -> u64 {
+    (u64::from(header.setup_sects) + 1) * 512
 }
 
 fn check_size(input: &Input, expected: u64) -> Result<(), String> {

@@ -1,13 +1,16 @@
 //! `tallyvm doctor`.
 
+use std::env;
 use std::io::{self, Write};
+use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 use tallyvm::pmu::nmi::host::{Finding, Verdict};
 use tallyvm::pmu::{self, Counters, Filter, Mode, MsrGroups, Plan, Policy, Refusal, Request};
-use tallyvm::{Error, Result};
+use tallyvm::{Config, Error, Result};
 
 use crate::exit_code::FAILED;
+use crate::guest_kernel::GuestKernel;
 use crate::notify::notify;
 use crate::remedy::{for_finding, with_flags};
 use crate::streams::Blocking;
@@ -74,6 +77,13 @@ struct Report {
     settings: [Offer; SETTINGS.len()],
     counters: Option<Counters>,
     nmi: Option<Verdict>,
+    kernel: Result<GuestKernel>,
+    virtiofsd: Result<Virtiofsd>,
+}
+
+struct Virtiofsd {
+    path: PathBuf,
+    version: String,
 }
 
 /// The names of the modes in which a setting works, or why there is none.
@@ -110,6 +120,8 @@ pub fn report(as_json: bool) -> u8 {
         modes,
         counters: tallyvm::guest_counters(),
         nmi: tallyvm::nmi_verdict(),
+        kernel: guest_kernel(),
+        virtiofsd: virtiofsd(),
     };
     let text = if as_json {
         format!("{:#}", report.json())
@@ -124,6 +136,23 @@ pub fn report(as_json: bool) -> u8 {
         },
         |()| 0,
     )
+}
+
+/// The kernel that `run` would boot without `--kernel`, if its file is fit to boot.
+fn guest_kernel() -> Result<GuestKernel> {
+    let named = env::var_os("TALLYVM_KERNEL");
+    let kernel = GuestKernel::find(named.as_deref().map(Path::new))?;
+    match Config::builder(kernel.path()).build() {
+        // That is for each run to set.
+        Ok(_) | Err(Error::TooLittleMemory { .. }) => Ok(kernel),
+        Err(problem) => Err(problem),
+    }
+}
+
+fn virtiofsd() -> Result<Virtiofsd> {
+    let path = tallyvm::find_virtiofsd()?;
+    let version = tallyvm::check_virtiofsd(&path)?;
+    Ok(Virtiofsd { path, version })
 }
 
 impl Report {
@@ -149,7 +178,19 @@ impl Report {
             });
             (setting.name, details)
         });
+        let kernel = self.kernel.as_ref().ok();
+        let virtiofsd = self.virtiofsd.as_ref().ok();
         json!({
+            "kernel": {
+                "path": kernel.map(|it| it.path().to_string_lossy()),
+                "source": kernel.map(|it| kernel_source(it).0),
+                "problem": self.kernel.as_ref().err().map(with_flags),
+            },
+            "virtiofsd": {
+                "path": virtiofsd.map(|it| it.path.to_string_lossy()),
+                "version": virtiofsd.map(|it| &it.version),
+                "problem": self.virtiofsd.as_ref().err().map(with_flags),
+            },
             "modes": Value::from_iter(modes),
             "settings": Value::from_iter(settings),
             "counters": self.counters.map(|c| json!({ "general": c.general, "fixed": c.fixed })),
@@ -188,9 +229,38 @@ impl Report {
             lines.extend(SETTINGS.iter().zip(&self.settings).map(setting_line));
         }
         lines.extend(self.nmi.iter().flat_map(nmi_lines));
+        lines.push(match &self.kernel {
+            Ok(kernel) => {
+                let path = kernel.path().display();
+                format!("Guests boot {path}, {}.", kernel_source(kernel).1)
+            }
+            Err(problem) => format!("Guests have no kernel: {}", with_flags(problem)),
+        });
+        lines.push(match &self.virtiofsd {
+            Ok(Virtiofsd { path, version }) => {
+                format!(
+                    "Shared directories use {}, version {version}.",
+                    path.display()
+                )
+            }
+            Err(problem) => format!("Directories cannot be shared: {}", with_flags(problem)),
+        });
         lines.push("No guest gets:".into());
         lines.extend(UNSUPPORTED.map(|(_, description)| format!("  {description}")));
         lines
+    }
+}
+
+/// Its name in the JSON report, and its description.
+fn kernel_source(kernel: &GuestKernel) -> (&'static str, &'static str) {
+    match kernel {
+        GuestKernel::Named(_) => ("named", "which TALLYVM_KERNEL names"),
+        GuestKernel::Small(_) => ("small", "the small guest kernel"),
+        GuestKernel::Distribution(_) => (
+            "distribution",
+            "the distribution's kernel; `cargo lab install-guest-kernel`, in tallyvm's source, \
+             builds one that starts sooner",
+        ),
     }
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tallyvm::pmu::{self, Mode, Refusal, Request};
 use tallyvm::sandbox::Role;
-use tallyvm::{Command, Config, Error, InstalledKernel, Result, Vm, VmBuilder};
+use tallyvm::{Command, Config, Error, Result, Vm, VmBuilder};
 
 use crate::args::Run;
 use crate::exit_code::{TIMED_OUT, fail};
@@ -52,10 +52,7 @@ pub fn command(arguments: &Run) -> Result<Command> {
 }
 
 pub fn configure(arguments: &Run, pmu: Request) -> Result<Config> {
-    let mut config = match &arguments.kernel {
-        Some(kernel) => Config::builder(kernel),
-        None => InstalledKernel::find().map(|it| Config::builder(it.image).modules(it.modules))?,
-    };
+    let mut config = crate::guest_kernel::builder(arguments.kernel.as_deref())?;
     config = config
         .cmdline(arguments.cmdline.as_deref().unwrap_or_default())
         .cpus(arguments.cpus)

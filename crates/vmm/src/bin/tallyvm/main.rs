@@ -6,6 +6,7 @@ mod devices;
 mod doctor;
 mod exit_code;
 mod firecracker;
+mod guest_kernel;
 mod job;
 mod launch;
 mod limits;
