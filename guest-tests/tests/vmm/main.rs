@@ -20,6 +20,7 @@ mod nmi;
 mod profile_gaps;
 mod program;
 mod puppet;
+mod quick_start;
 mod sandbox;
 mod shell;
 mod small_devices;
