@@ -17,6 +17,7 @@ mod machine;
 mod puppet;
 mod registers;
 mod switches;
+mod symptoms;
 mod uapi;
 
 use std::fmt::Debug;

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::Scenario;
+use crate::{Scenario, symptoms};
 
 pub fn set(parameter: &str, value: usize) {
     let path = format!("/sys/module/lab_switches/parameters/{parameter}");
@@ -16,10 +16,15 @@ pub fn without<T>(mechanism: &str, work: impl FnOnce() -> T) -> T {
     value
 }
 
-/// Checks that the scenario passes with `mechanism`, and fails without it.
+/// Checks that the scenario passes with `mechanism`, and fails as expected without it.
 pub fn assert_needs(mechanism: &str, (name, scenario): Scenario) {
     assert_eq!(scenario(), Ok(()), "{name}");
     let outcome = without(mechanism, scenario);
     println!("{name} without {mechanism}: {outcome:?}");
-    assert!(outcome.is_err(), "{name} passes without {mechanism}");
+    let failure = outcome.expect_err(name);
+    let expected = symptoms::without(mechanism);
+    assert!(
+        expected.iter().any(|words| failure.contains(words)),
+        "{name} fails without {mechanism}, but not with {expected:?}: {failure}"
+    );
 }
