@@ -26,8 +26,7 @@ pub fn check_fitness() -> Result<()> {
     let facts = Facts::gather(false);
     ensure!(facts.is_intel, "its processor is not Intel's");
     ensure!(!facts.is_guest, "it is a virtual machine, not bare metal");
-    // SAFETY: The call has no preconditions.
-    let is_root = unsafe { libc::geteuid() } == 0;
+    let is_root = rustix::process::geteuid().is_root();
     ensure!(is_root, "the benchmarks need root");
     let kvm = Kvm::new().context("cannot open /dev/kvm; load kvm_intel")?;
     tallyvm_vpmu::Host::probe(&kvm).plan(&Request::new(tallyvm_vpmu::Mode::Kvm))?;

@@ -54,8 +54,7 @@ pub const WITH_SELECTORS: Benchmark = Benchmark {
 };
 
 fn measure(gauge: &Gauge) -> Result<Vec<Figure>> {
-    // SAFETY: The call has no preconditions.
-    let cpu = unsafe { libc::sched_getcpu() }.try_into()?;
+    let cpu = rustix::thread::sched_getcpu();
     let device = Device::open(cpu).context("cannot open the MSRs; run `modprobe msr`")?;
     Event::user_branches(0).during(|| {
         let mut figures = Vec::new();

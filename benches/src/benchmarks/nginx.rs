@@ -11,6 +11,7 @@ use std::time::Duration;
 use std::{io, thread};
 
 use anyhow::{Context, Result, bail, ensure};
+use rustix::process::{Pid, Signal, kill_process};
 use tallyvm_guest_tests::pmu::schedule;
 
 use super::Benchmark;
@@ -187,8 +188,7 @@ fn load(gauge: &Gauge, port: u16) -> Result<(Sample, f64)> {
     let start = gauge.now();
     marks.read_line(&mut said)?;
     let whole = gauge.now() - start;
-    // SAFETY: The call touches no memory, and the child has not been reaped.
-    unsafe { libc::kill(wrk.0.id().cast_signed(), libc::SIGINT) };
+    kill_process(Pid::from_child(&wrk.0), Signal::INT)?;
     marks.read_to_string(&mut said)?;
 
     let numbers: Result<Vec<u64>, _> = said.split_whitespace().map(str::parse).collect();

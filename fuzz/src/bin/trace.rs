@@ -8,8 +8,6 @@ mod sample;
 #[path = "../../../crates/trace/src/trace.rs"]
 mod trace;
 
-use trace::{Branch, Loss};
-
 fn exercise(input: &[u8]) {
     let mut rest = input;
     let mut written = Vec::new();

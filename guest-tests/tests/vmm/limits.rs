@@ -49,9 +49,10 @@ fn a_low_ulimit_is_named() {
         climb(Resource::As, (96..200).map(|mib| mib << 20), "ulimit -v");
         // A vCPU must be stopped even so.
         limited(Resource::Sigpending, 0, &format!("{RUN} -- true")).gives(0, "", "");
+        let before = sh("ls -A").output();
         let too_large = format!("{RUN} --out out -- truncate -s 1M out");
         limited(Resource::Fsize, 4096, &too_large).says(125, &["ulimit -f"]);
-        assert_eq!(sh("ls -A").output(), "");
+        assert_eq!(sh("ls -A").output(), before);
     });
 }
 
@@ -60,14 +61,10 @@ fn a_guest_that_lacks_memory_says_so() {
     on_host(amd(), || {
         let run = |rest| sh(&format!("tallyvm run --memory 96 {rest}"));
         let words = ["out of memory", "--memory"];
-        let allocate = |size| {
-            sh(&format!(
-                "tallyvm run --memory 96 -- dd if=/dev/zero of=/dev/null bs={size} count=1"
-            ))
-        };
-        allocate("70M").says(137, &words);
+        let grow = r#"-- awk 'BEGIN { s = sprintf("%99999s", ""); for (;;) all[n++] = s n }'"#;
+        run(grow).says(137, &words);
         // This much is refused at once.
-        let refused = allocate("200M");
+        let refused = run("-- dd if=/dev/zero of=/dev/null bs=200M count=1");
         assert!(refused.stderr.contains("--memory"), "{refused:#?}");
         let full = run("-- sh -c 'cat /dev/zero > file 2> /dev/null'");
         assert!(full.code != Some(0), "{full:#?}");

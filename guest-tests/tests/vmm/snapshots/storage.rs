@@ -104,12 +104,13 @@ fn a_clone_leaves_its_tmpfs_alone_and_gets_zeros_from_its_balloon() {
         let mut balloon = Balloon::default();
         balloon.statistics_interval = Some(Duration::from_secs(60));
         let vm = start(shell_guest().balloon(balloon));
-        vm.write_file("/secret", &SECRET.repeat(256 * 1024), 0o600)
-            .unwrap();
+        // Copies on the way to the file follow a header, and so start no page.
+        let page = [SECRET, &[1; 4096 - SECRET.len()]].concat();
+        vm.write_file("/secret", &page.repeat(1024), 0o600).unwrap();
         sh("mkdir shm; mount -t tmpfs none shm").output();
         vm.snapshot("shm/state", "shm/memory").unwrap();
         drop(vm);
-        assert!(secrets("shm/memory") >= 1024);
+        assert_eq!(secrets("shm/memory"), 1024);
         sh("mount -o remount,size=$(du -ks shm | cut -f1)k shm").succeeds();
 
         let snapshot = Snapshot::open("shm/state", "shm/memory").unwrap();
@@ -120,8 +121,6 @@ fn a_clone_leaves_its_tmpfs_alone_and_gets_zeros_from_its_balloon() {
             "dd if=/dev/zero of=/secret bs=4M count=1 conv=notrunc",
         );
         ask(&clone, "rm /secret");
-        snapshot_of(&clone);
-        let after_the_wipe = secrets("memory");
 
         clone.resize_balloon(90).unwrap();
         let mut size = 0;
@@ -130,7 +129,7 @@ fn a_clone_leaves_its_tmpfs_alone_and_gets_zeros_from_its_balloon() {
             thread::sleep(Duration::from_millis(500));
         }
         snapshot_of(&clone);
-        assert!(secrets("memory") <= after_the_wipe && after_the_wipe < 512);
+        assert_eq!(secrets("memory"), 0);
     });
 }
 
@@ -144,6 +143,7 @@ fn a_kill_during_a_snapshot_keeps_the_last_one_and_leaves_no_copy() {
         play(Path::new("api"), &format!("{create} => 204"));
         let inode = || fs::metadata("memory").unwrap().ino();
         let before = inode();
+        let names = sh("ls -A").output();
         let client = thread::spawn(|| send(Path::new("api"), create));
         // The new file, under whatever name it has, and once it holds something.
         let is_writing = || {
@@ -158,7 +158,7 @@ fn a_kill_during_a_snapshot_keeps_the_last_one_and_leaves_no_copy() {
         process.wait().unwrap();
         client.join().unwrap_err();
         assert_eq!(inode(), before);
-        assert_eq!(sh("ls -A").output(), "api\nmemory\nstate\n");
+        assert_eq!(sh("ls -A").output(), names);
         assert_eq!(mark_in("state", "memory"), "first");
     });
 }
