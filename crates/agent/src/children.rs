@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
-use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
@@ -30,12 +29,13 @@ pub struct Child {
 }
 
 impl Children {
+    /// The command must lead a process group or a session.
     pub fn spawn(&self, mut command: Command) -> io::Result<Child> {
         let (status_pipe, writer) = io::pipe()?;
         // The lock keeps the reaper out, because the standard library itself waits for a child that
         // fails to start.
         let mut state = self.lock();
-        let pid = command.process_group(0).spawn()?.id().cast_signed();
+        let pid = command.spawn()?.id().cast_signed();
         state.status_pipes.insert(pid, writer);
         state.has_children = true;
         self.changed.notify_all();

@@ -37,7 +37,9 @@ constants! {
     MS_REC: c_ulong = 1 << 14;
     MS_REMOUNT: c_ulong = 1 << 5;
     MS_SILENT: c_ulong = 1 << 15;
+    O_NOCTTY: c_int = 0o400;
     O_NONBLOCK: c_int = 0o4000;
+    OVERLAYFS_SUPER_MAGIC: u64 = 0x794c_7630;
     P_ALL: c_int = 0;
     POLLIN: c_short = 1;
     POLLOUT: c_short = 4;
@@ -56,8 +58,13 @@ constants! {
     SOCK_CLOEXEC: c_int = 0o2_000_000;
     SOCK_STREAM: c_int = 1;
     STDERR_FILENO: c_int = 2;
+    STDIN_FILENO: c_int = 0;
     SYS_finit_module: c_long = 313;
     SYS_perf_event_open: c_long = 298;
+    TIOCGPTN: c_ulong = 0x8004_5430;
+    TIOCSCTTY: c_ulong = 0x540e;
+    TIOCSPTLCK: c_ulong = 0x4004_5431;
+    TIOCSWINSZ: c_ulong = 0x5414;
     TMPFS_MAGIC: u64 = 0x0102_1994;
     VMADDR_CID_ANY: u32 = u32::MAX;
     VMADDR_CID_HOST: u32 = 2;
@@ -140,6 +147,13 @@ structures! {
         tv_sec: u64,
         tv_nsec: u64,
     }
+
+    struct winsize {
+        ws_row: u16,
+        ws_col: u16,
+        ws_xpixel: u16,
+        ws_ypixel: u16,
+    }
 }
 
 // SAFETY: these are the C library's signatures. Those marked safe take only integers and references
@@ -149,10 +163,14 @@ unsafe extern "C" {
     pub safe fn kill(pid: c_int, signal: c_int) -> c_int;
     pub safe fn listen(fd: c_int, backlog: c_int) -> c_int;
     pub safe fn reboot(command: c_int) -> c_int;
+    pub safe fn setgid(group: u32) -> c_int;
     pub safe fn setrlimit(resource: c_int, limits: &rlimit) -> c_int;
+    pub safe fn setsid() -> c_int;
+    pub safe fn setuid(user: u32) -> c_int;
     pub safe fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int;
     pub safe fn sync();
     pub safe fn tcdrain(fd: c_int) -> c_int;
+    pub safe fn umask(mask: u32) -> u32;
     pub safe fn waitid(kind: c_int, id: u32, info: &mut siginfo_t, options: c_int) -> c_int;
     pub safe fn waitpid(pid: c_int, status: &mut c_int, options: c_int) -> c_int;
 
@@ -178,6 +196,7 @@ unsafe extern "C" {
     ) -> c_int;
     pub fn munmap(address: *mut u8, size: usize) -> c_int;
     pub fn poll(fds: *mut pollfd, count: usize, timeout: c_int) -> c_int;
+    pub fn setgroups(count: usize, groups: *const u32) -> c_int;
     pub fn statfs(path: *const c_char, result: &mut statfs) -> c_int;
     pub fn syscall(number: c_long, ...) -> c_long;
 }

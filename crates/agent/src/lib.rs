@@ -13,11 +13,17 @@ mod init;
 mod memory;
 mod mounts;
 mod network;
+mod outputs;
 mod perf;
 mod refresh;
 mod request;
+mod root;
 mod setup;
+mod shares;
+mod streams;
 mod sys;
+mod terminal;
+mod users;
 mod vsock;
 
 pub use init::main;

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
-use crate::ffi::{O_NONBLOCK, RAMFS_MAGIC, TMPFS_MAGIC};
+use crate::ffi::{O_NONBLOCK, OVERLAYFS_SUPER_MAGIC, RAMFS_MAGIC, TMPFS_MAGIC};
 use crate::sys;
 
 /// The memory that files must leave free, so that the agent keeps working and the program can
@@ -98,5 +98,8 @@ fn read_messages(mut log: File) -> String {
 
 fn files_are_at_their_limit() -> bool {
     let mut systems = [".", "/tmp", "/dev/shm"].into_iter().flat_map(sys::statfs);
-    systems.any(|stats| stats.f_type == TMPFS_MAGIC && stats.f_blocks > 0 && stats.f_bfree == 0)
+    // An overlay reports the figures of its upper layer, which is a tmpfs.
+    let in_memory = [TMPFS_MAGIC, OVERLAYFS_SUPER_MAGIC];
+    systems
+        .any(|stats| in_memory.contains(&stats.f_type) && stats.f_blocks > 0 && stats.f_bfree == 0)
 }

@@ -2,13 +2,12 @@
 
 use std::fs::File;
 use std::io;
-use std::path::Path;
 
 use tallyvm_protocol::{Kind, VERSION, receive, send};
 
 use crate::command::Job;
 use crate::guest::Guest;
-use crate::setup::fields;
+use crate::setup::{fields, user_name};
 use crate::{disks, files};
 
 pub fn handle(guest: &Guest, host: &File) -> io::Result<()> {
@@ -26,15 +25,15 @@ pub fn handle(guest: &Guest, host: &File) -> io::Result<()> {
             }
             Kind::UseSockets => job.uses_sockets = true,
             Kind::Argument => job.arguments.push(first),
-            Kind::Output => {
-                files::make_parent(&first);
-                job.outputs.push(first);
-            }
+            Kind::Output => job.add_output(&first),
+            Kind::User => job.set_user(user_name(&first, &second)),
+            Kind::Terminal => job.terminal = Some(payload),
             Kind::MergeStderr => job.merges_stderr = true,
             Kind::Count | Kind::Sample => job.events.push((kind, payload)),
             Kind::Run => {
                 job.run(guest, host)?;
-                return send_outputs(&job, host, max_file_size);
+                let mut outputs = job.outputs.iter();
+                return outputs.try_for_each(|output| output.send(host, max_file_size));
             }
             Kind::Launch => return job.launch(guest, host),
             Kind::Get => return files::get(host, &first, max_file_size),
@@ -48,16 +47,4 @@ pub fn handle(guest: &Guest, host: &File) -> io::Result<()> {
             _ => return Err(io::ErrorKind::InvalidData.into()),
         }
     }
-}
-
-/// Sends each output file. If one is not at its path, a file of the same name in the working
-/// directory is sent instead.
-fn send_outputs(job: &Job, host: &File, max_file_size: u64) -> io::Result<()> {
-    for path in &job.outputs {
-        let name = Path::new(path.file_name().unwrap_or_default());
-        let candidates = [job.within_directory(path), job.within_directory(name)];
-        let found = candidates.into_iter().find(|candidate| candidate.exists());
-        files::get(host, &found.unwrap_or_default(), max_file_size)?;
-    }
-    Ok(())
 }

@@ -11,10 +11,11 @@ use std::{env, fs, io};
 
 use tallyvm_protocol::{Kind, SETUP, receive};
 
-use crate::ffi::ENODEV;
-use crate::files::make_parent;
+use crate::ffi::{self, ENODEV};
+use crate::files::{make_directory, make_parent, move_entries};
 use crate::sys::{self, context};
-use crate::{disks, etc, network};
+use crate::users::UserName;
+use crate::{etc, network, root, shares};
 
 /// The settings from the setup file that apply to every request.
 #[derive(Default)]
@@ -23,6 +24,9 @@ pub struct Setup {
     pub environment: BTreeMap<PathBuf, PathBuf>,
     pub uses_sockets: bool,
     pub max_file_size: u64,
+    pub user: Option<UserName>,
+    /// The working directory and those above it, as far as they had to be made.
+    pub new_directories: Vec<PathBuf>,
 }
 
 /// How to start a program that the host named when it built the initramfs.
@@ -43,11 +47,19 @@ pub fn fields(payload: &[u8]) -> (PathBuf, PathBuf) {
     (field(), field())
 }
 
+pub fn user_name(name: &Path, groups: &Path) -> UserName {
+    UserName {
+        name: name.to_string_lossy().into(),
+        groups: groups.to_string_lossy().into(),
+    }
+}
+
 impl Setup {
     /// Carries out each frame of the setup file, and returns the settings for later requests.
     pub fn apply() -> io::Result<Self> {
         let mut setup = Self::default();
         let mut program = Program::default();
+        let mut umask = None;
         let contents = fs::read(SETUP)?;
         let mut frames = contents.as_slice();
         while !frames.is_empty() {
@@ -62,7 +74,21 @@ impl Setup {
                         result => result.map_err(context(&action))?,
                     }
                 }
-                Kind::SwitchRoot => disks::switch_root(first == Path::new("ro"))?,
+                Kind::SwitchRoot => {
+                    root::switch(&first.to_string_lossy(), &second.to_string_lossy())?;
+                }
+                Kind::Share => {
+                    let words = first.to_string_lossy();
+                    let (tag, access) = words.split_once(' ').unwrap_or_default();
+                    shares::mount_over_working_directory(tag, &second, access == "ro")?;
+                }
+                Kind::MoveIn => move_entries(&first, Path::new("."))
+                    .map_err(context("cannot put the files in the working directory"))?,
+                Kind::User => setup.user = Some(user_name(&first, &second)),
+                Kind::Umask => {
+                    let mask = u32::from_str_radix(&first.to_string_lossy(), 8);
+                    umask = Some(mask.map_err(io::Error::other)?);
+                }
                 Kind::Link => {
                     make_parent(&first);
                     // If the user's own initrd has this name already, its file stays.
@@ -86,8 +112,9 @@ impl Setup {
                     setup.programs.insert(first, std::mem::take(&mut program));
                 }
                 Kind::Directory => {
-                    fs::create_dir_all(&first)?;
-                    env::set_current_dir(first)?;
+                    let action = format!("cannot enter the working directory {first:?}");
+                    setup.new_directories = make_directory(&first).map_err(context(&action))?;
+                    env::set_current_dir(&first).map_err(context(&action))?;
                 }
                 Kind::Variable => {
                     setup.environment.insert(first, second);
@@ -100,6 +127,10 @@ impl Setup {
                 Kind::Resolver => etc::add_name_servers(&first.to_string_lossy()),
                 _ => return Err(io::ErrorKind::InvalidData.into()),
             }
+        }
+        // It comes last, so that any user can enter the directories that were made above.
+        if let Some(mask) = umask {
+            ffi::umask(mask);
         }
         Ok(setup)
     }

@@ -13,6 +13,7 @@ use crate::layout::{LAST_LIBRARY_DIRECTORIES, PathPair};
 use crate::libraries::Libraries;
 use crate::shebang::Shebang;
 use crate::tree::{FileTree, canonical_file};
+use crate::working_files::{self, Added, Placement};
 
 /// Linux follows no longer chain of interpreters than this.
 const MAX_INTERPRETER_DEPTH: u8 = 5;
@@ -43,29 +44,36 @@ impl Bundle {
         }
     }
 
-    /// Adds a file to the guest's working directory, under the last component of its path.
-    pub fn add_to_working_directory(&mut self, path: &Path) -> Result<()> {
-        let file = canonical_file(path)?;
-        let name = path.file_name().unwrap_or_default();
-        let stored = self.tree.working_directory.join(name);
-        self.tree.archive.add(&stored, &file)?;
-        let is_library = name.to_string_lossy().contains(".so");
-        if file.is_executable() || is_library {
-            self.add_dependencies(&file, &stored, 0)?;
-        }
-        if is_library {
-            // `dlopen` then finds it by its name alone, and by the path that it has on the host.
-            let by_name = LAST_LIBRARY_DIRECTORIES.map(|it| Path::new(it).join(name));
-            let by_host_path = self.tree.working_directory.join(path);
-            for link in by_name.into_iter().chain([by_host_path]) {
-                self.tree
-                    .links
-                    .entry(link)
-                    .or_insert_with(|| stored.clone());
+    /// Adds files and directories to the guest's working directory.
+    pub fn add_to_working_directory(&mut self, paths: &[PathBuf]) -> Result<()> {
+        let directory = self.tree.working_directory.clone();
+        for added in
+            working_files::add(&mut self.tree.archive, &directory, paths, Placement::Final)?
+        {
+            let Added {
+                file,
+                stored,
+                given,
+            } = added;
+            let name = stored.file_name().unwrap_or_default();
+            let is_library = name.to_string_lossy().contains(".so");
+            if file.is_executable() || is_library {
+                self.add_dependencies(&file, &stored, 0)?;
+            }
+            // It may be mere data, so a problem matters only if it turns out to be the program.
+            let problem = self.problem.take();
+            if stored.parent() == Some(&directory) {
+                self.working_files.insert(name.into(), problem);
+            }
+            if let Some(given) = given.filter(|_| is_library) {
+                // `dlopen` then finds it by its name alone, and by the path that it has on the host.
+                let by_name = LAST_LIBRARY_DIRECTORIES.map(|it| Path::new(it).join(name));
+                for link in by_name.into_iter().chain([directory.join(given)]) {
+                    let entry = self.tree.links.entry(link);
+                    entry.or_insert_with(|| stored.clone());
+                }
             }
         }
-        // It may be mere data, so a problem matters only if it turns out to be the program.
-        self.working_files.insert(name.into(), self.problem.take());
         Ok(())
     }
 

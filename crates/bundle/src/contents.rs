@@ -10,6 +10,7 @@ use crate::archive::Archive;
 use crate::bundle::Bundle;
 use crate::error::{Context, Error, Result};
 use crate::network::{self, Ipv4};
+use crate::overlay::Overlay;
 use crate::root_disk::{self, RootDisk};
 use crate::setup;
 
@@ -19,16 +20,43 @@ pub struct Contents {
     /// The programs that the guest can run. Each is a path, a name on `PATH`, or the name of one of
     /// the [`files`](Self::files).
     pub programs: Vec<OsString>,
-    /// The files to copy into the guest's working directory.
+    /// The files and directories to copy into the guest's working directory.
     pub files: Vec<PathBuf>,
     /// The files of the kernel modules that the guest loads first, in this order.
     pub modules: Vec<PathBuf>,
-    /// The disk that is the guest's root. Without one, the initramfs is the root.
-    pub root_disk: Option<RootDisk>,
+    /// The guest's root file system.
+    pub root: Root,
+    /// The shared directories to mount, in this order.
+    pub mounts: Vec<Mount>,
+    /// The guest's working directory, if it is not to be the default. It may be relative to that.
+    pub working_directory: Option<PathBuf>,
     /// The settings of `eth0`, `eth1` and so on. An interface with `None` gets no address.
     pub interfaces: Vec<Option<Ipv4>>,
     /// The size in bytes of the largest file that the host will take back from the guest.
     pub max_file_size: u64,
+}
+
+/// What a guest's root file system is.
+#[derive(Clone, Debug, Default)]
+pub enum Root {
+    /// The initramfs itself.
+    #[default]
+    Initramfs,
+    /// A disk or a shared directory, which keeps the guest's changes.
+    Disk(RootDisk),
+    /// An image or the host's root, which does not.
+    Overlay(Overlay),
+}
+
+/// Where a guest mounts a shared directory.
+#[derive(Clone, Debug)]
+pub struct Mount {
+    /// The tag of its virtio-fs device.
+    pub tag: String,
+    /// Its absolute path in the guest.
+    pub path: PathBuf,
+    /// Whether it is mounted read-only.
+    pub is_read_only: bool,
 }
 
 impl Contents {
@@ -36,18 +64,49 @@ impl Contents {
     ///
     /// The search uses this process's working directory, `PATH` and `LD_LIBRARY_PATH`.
     pub fn pack(&self) -> Result<Archive> {
-        let working_directory = env::current_dir().context("find the working directory")?;
-        let mut bundle = Bundle::new(&working_directory);
+        let default_directory = match &self.root {
+            Root::Overlay(overlay) => overlay.working_directory.clone(),
+            _ => env::current_dir().context("find the working directory")?,
+        };
+        let chosen = self.working_directory.as_ref();
+        let chosen = chosen.map(|it| default_directory.join(it));
+        self.check_files_stay_in_view(chosen.as_ref().unwrap_or(&default_directory))?;
+        let mut bundle = Bundle::new(&default_directory);
         let mut frames = Frames::default();
         for path in &self.modules {
             frames.add(Kind::Module, [bundle.tree.add_module(path)?]);
         }
-        for path in &self.files {
-            bundle.add_to_working_directory(path)?;
+        match &self.root {
+            Root::Initramfs => {
+                if let Some(directory) = chosen {
+                    bundle.tree.working_directory = directory;
+                }
+                bundle.add_to_working_directory(&self.files)?;
+                prepare_without_disk(&mut frames, &mut bundle, &self.programs)?;
+            }
+            Root::Disk(_) if chosen.is_some() && !self.files.is_empty() => {
+                let problem = "files cannot be copied to a working directory on the root disk; \
+                               leave out the files, or the directory";
+                return Err(Error::Invalid(problem.into()));
+            }
+            Root::Disk(disk) => {
+                bundle.add_to_working_directory(&self.files)?;
+                root_disk::prepare(&mut frames, &mut bundle, &self.programs, disk)?;
+                if let Some(directory) = chosen {
+                    frames.add(Kind::Directory, [directory]);
+                }
+            }
+            Root::Overlay(overlay) => {
+                let directory = chosen.unwrap_or(default_directory);
+                let archive = &mut bundle.tree.archive;
+                overlay.prepare(&mut frames, archive, &self.files, &directory)?;
+            }
         }
-        match self.root_disk {
-            Some(disk) => root_disk::prepare(&mut frames, &mut bundle, &self.programs, disk)?,
-            None => prepare_without_disk(&mut frames, &mut bundle, &self.programs)?,
+        // They come after all that makes files, so that nothing is made in the host's directories.
+        for mount in &self.mounts {
+            let access = if mount.is_read_only { "ro" } else { "rw" };
+            let words = PathBuf::from(format!("{} {access}", mount.tag));
+            frames.add(Kind::Share, [&words, &mount.path]);
         }
         network::add_interfaces(&mut frames, &self.interfaces);
         frames.add(Kind::MaxFileSize, [self.max_file_size.to_string()]);
@@ -60,6 +119,20 @@ impl Contents {
             .finish()
             .map_err(|problem| Error::Invalid(problem.into()))?;
         Ok(archive)
+    }
+
+    fn check_files_stay_in_view(&self, directory: &Path) -> Result<()> {
+        let mut mounts = self.mounts.iter();
+        let covering = mounts.find(|mount| directory.starts_with(&mount.path));
+        match (covering, self.files.first()) {
+            (Some(mount), Some(file)) => Err(Error::Invalid(format!(
+                "the share at {} would hide the copy of {}; put that in the shared directory, and \
+                 do not copy it in",
+                mount.path.display(),
+                file.display()
+            ))),
+            _ => Ok(()),
+        }
     }
 }
 

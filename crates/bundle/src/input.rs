@@ -16,6 +16,8 @@ pub struct Input {
     pub size: u64,
     /// The file's type and permissions, as in `st_mode`.
     pub mode: u32,
+    /// When it was last modified, in seconds since 1970.
+    pub(crate) modified: i64,
     action: &'static str,
 }
 
@@ -34,6 +36,7 @@ impl Input {
             path,
             size: metadata.len(),
             mode: metadata.mode(),
+            modified: metadata.mtime(),
             action,
         };
         input.open()?;

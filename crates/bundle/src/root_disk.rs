@@ -1,4 +1,4 @@
-//! Sets up a guest whose root file system is a disk.
+//! Sets up a guest whose root file system is a disk, or a shared directory that stands in for one.
 //!
 //! Nothing is copied onto the disk, and nothing on it is hidden. The host's files are under
 //! [`HOST_FILES`], and a program from the host runs with its own loader and libraries from there.
@@ -16,10 +16,12 @@ use crate::layout::{self, LAST_LIBRARY_DIRECTORIES};
 use crate::setup;
 
 /// A disk that becomes the guest's root file system, in place of the initramfs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RootDisk {
     /// Whether the guest mounts the disk read-only.
     pub is_read_only: bool,
+    /// The tag of a shared directory to use in place of the first disk.
+    pub share_tag: Option<String>,
 }
 
 /// Adds the frames that switch to the disk, and then those that set the programs up.
@@ -27,10 +29,11 @@ pub fn prepare(
     frames: &mut Frames,
     bundle: &mut Bundle,
     programs: &[OsString],
-    disk: RootDisk,
+    disk: &RootDisk,
 ) -> Result<()> {
     let access = if disk.is_read_only { "ro" } else { "rw" };
-    frames.add(Kind::SwitchRoot, [access]);
+    let tag = disk.share_tag.as_deref().unwrap_or_default();
+    frames.add(Kind::SwitchRoot, [access, tag]);
     for name in programs {
         add_program(frames, bundle, name)?;
     }
@@ -57,10 +60,9 @@ fn add_program(frames: &mut Frames, bundle: &mut Bundle, name: &OsStr) -> Result
         let loader = path_after_switch(loader).into_os_string();
         frames.add(Kind::Loader, [loader, library_path(bundle)]);
     }
-    let path = host_copy
-        .as_deref()
-        .map(path_after_switch)
-        .unwrap_or_default();
+    // It is absolute, because the guest may get another working directory.
+    let path = host_copy.map(|it| path_after_switch(&bundle.tree.working_directory.join(it)));
+    let path = path.unwrap_or_default();
     frames.add(Kind::Program, [name, path.as_os_str()]);
     Ok(())
 }

@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::input::Input;
 use crate::layout::{self, MODULE_DIRECTORY, PathPair};
 
-const STANDARD_LINKS: [(&str, &str); 4] = [
+pub const STANDARD_LINKS: [(&str, &str); 4] = [
     ("/dev/fd", "/proc/self/fd"),
     ("/dev/stdin", "/proc/self/fd/0"),
     ("/dev/stdout", "/proc/self/fd/1"),

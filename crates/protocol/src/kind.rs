@@ -16,7 +16,8 @@ macro_rules! kinds {
 kinds! {
     /// In the setup: load the kernel module at this path.
     Module = 0,
-    /// In the setup, before any other path: make the root disk `/`. `ro` or `rw`.
+    /// In the setup, before any other path: make the root disk `/`. `ro`, `rw` or `overlay`, and
+    /// after a NUL the tag of a shared directory to use in place of the disk.
     SwitchRoot = 1,
     /// In the setup: make a symbolic link unless the name is taken. The name, a NUL, the target.
     Link = 2,
@@ -116,4 +117,23 @@ kinds! {
     MaxFileSize = 40,
     /// In the setup, since version 2: the lines for `/etc/resolv.conf`.
     Resolver = 41,
+    /// In the setup, since version 2: mount a shared directory. Its tag, a space and `ro` or `rw`;
+    /// a NUL; its path.
+    Share = 42,
+    /// In the setup, since version 2: move all that is in this directory to the working directory.
+    MoveIn = 43,
+    /// In the setup or a request, since version 2: who runs the program, as `USER[:GROUP]`. After a
+    /// NUL, the numbers of further groups, between commas.
+    User = 44,
+    /// In the setup, since version 2: the mask for new files' permissions, in octal digits.
+    Umask = 45,
+    /// From the host, since version 2: give the program a terminal, or resize it. Its rows and
+    /// columns, as two little-endian bytes each.
+    Terminal = 46,
+    /// From the agent, since version 2, in place of [`Kind::File`]: a directory begins. Its mode,
+    /// as four little-endian bytes. Its entries follow, and then [`Kind::Done`].
+    Tree = 47,
+    /// From the agent, since version 2: the name of a directory's entry. A symbolic link has a NUL
+    /// and its target too. Any other entry is followed by a file or a tree.
+    Entry = 48,
 }

@@ -5,7 +5,7 @@ use std::io;
 use super::*;
 use crate::kind::KINDS;
 
-const NUMBERS: [(Kind, u8); 42] = [
+const NUMBERS: [(Kind, u8); 49] = [
     (Kind::Module, 0),
     (Kind::SwitchRoot, 1),
     (Kind::Link, 2),
@@ -48,6 +48,13 @@ const NUMBERS: [(Kind, u8); 42] = [
     (Kind::OutOfMemory, 39),
     (Kind::MaxFileSize, 40),
     (Kind::Resolver, 41),
+    (Kind::Share, 42),
+    (Kind::MoveIn, 43),
+    (Kind::User, 44),
+    (Kind::Umask, 45),
+    (Kind::Terminal, 46),
+    (Kind::Tree, 47),
+    (Kind::Entry, 48),
 ];
 
 #[test]

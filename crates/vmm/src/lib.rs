@@ -24,6 +24,8 @@
 //! | feature | adds | default |
 //! |---|---|---|
 //! | `flame-graph` | `Profile::stacks`: symbols and flame graphs | with `cli` |
+//! | `images` | The `image` module and `ConfigBuilder::image`: container images from files | with `cli` |
+//! | `registry` | The same, and pulls from registries | with `cli` |
 //! | `kernel-cache` | `InstalledKernel::unpacked`: a quicker start of the distribution's kernel | with `cli` |
 //! | `cli` | The `tallyvm` command | on |
 //!
@@ -56,10 +58,10 @@ mod sys;
 mod vm;
 
 pub use arch::x86::DEFAULT_BOOT_ARGS;
-pub use client::{Command, Count, Output, Profile, Running, Sampling, Signaller};
+pub use client::{Command, Count, Output, Profile, Running, Sampling, Signaller, TerminalSize};
 pub use config::{
     Balloon, Cache, ConfigBuilder, Drive, Entropy, Interface, Ipv4Settings, MacAddress, Machine,
-    RateLimit, TokenBucket, Vsock,
+    RateLimit, Share, TokenBucket, Vsock,
 };
 pub use devices::virtio::balloon::BalloonStatistics;
 pub use devices::virtio::block::DriveStatistics;
@@ -70,6 +72,8 @@ pub use error::{Error, Result};
 pub use exit::Exit;
 pub use output::OutputFile;
 pub use snapshot::Snapshot;
+#[cfg(feature = "images")]
+pub use tallyvm_bundle::image;
 pub use tallyvm_vpmu as pmu;
 #[cfg(feature = "flame-graph")]
 pub use vm::Stacks;

@@ -10,6 +10,8 @@ mod args;
 mod cpus;
 #[path = "../../../crates/vmm/src/bin/tallyvm/devices.rs"]
 mod devices;
+#[path = "../../../crates/vmm/src/bin/tallyvm/environment.rs"]
+mod environment;
 #[path = "../../../crates/vmm/src/bin/tallyvm/firecracker/flags.rs"]
 mod flags;
 

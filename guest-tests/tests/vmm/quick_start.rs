@@ -13,15 +13,23 @@ fn metered_host() -> Host {
     Host::patched().cpus(1).lab_only()
 }
 
-/// The instructions of a second `tallyvm run -- true`, host and guest together.
-fn cost_of_second_run() -> u64 {
+/// The instructions of a second `tallyvm run FLAGS -- true`, host and guest together.
+fn cost_of_second_run(flags: &[&str]) -> u64 {
     let mut run = Command::new("tallyvm");
-    run.args(["run", "--", "true"]).env_remove("TALLYVM_KERNEL");
+    run.arg("run").args(flags).args(["--", "true"]);
+    run.env_remove("TALLYVM_KERNEL");
     let mut cost = || Reading::of(|| Ran::of(&mut run).gives(0, "", "")).instructions;
     let first = cost();
     let second = cost();
-    println!("simulated instructions: first run {first}, second run {second}");
+    println!("simulated instructions with {flags:?}: first run {first}, second run {second}");
     second
+}
+
+fn check_start(limit: u64) {
+    let copied_in = cost_of_second_run(&[]);
+    let with_host_fs = cost_of_second_run(&["--host-fs"]);
+    assert!(copied_in <= limit);
+    assert!(with_host_fs <= limit + limit / 4);
 }
 
 /// A part of the report of `doctor`, which runs with the shell's `assignments`.
@@ -36,7 +44,7 @@ fn doctor(assignments: &str, key: &str) -> Value {
 fn the_small_kernel_starts_within_60_million_instructions() {
     on_host(metered_host(), || {
         sh("mkdir -p ~/.local/share/tallyvm; mv $TALLYVM_KERNEL ~/.local/share/tallyvm").output();
-        assert!(cost_of_second_run() <= 60_000_000);
+        check_start(60_000_000);
     });
 }
 
@@ -44,7 +52,7 @@ fn the_small_kernel_starts_within_60_million_instructions() {
 #[ignore = "it simulates the unpacking of a kernel: `cargo lab check-all slow-tests` runs it"]
 fn debians_kernel_starts_within_400_million_instructions_the_second_time() {
     on_host(metered_host().guest(Guest::Debian), || {
-        assert!(cost_of_second_run() <= 400_000_000);
+        check_start(400_000_000);
     });
 }
 

@@ -1,8 +1,10 @@
 //! A guest that runs a shell.
 
 use std::fs;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 
-use tallyvm_guest_tests::sh;
+use tallyvm_guest_tests::{Ran, sh};
 
 /// Makes `initrd`, a gzipped BusyBox whose init says "guest is up" and then runs a shell.
 pub fn make_initrd() {
@@ -49,4 +51,13 @@ pub fn make_initrd_of(program: &str) {
         find . | busybox cpio -o -H newc 2> /dev/null > ../initrd"#
     ))
     .output();
+}
+
+/// An ordinary user, whom no `/etc/passwd` knows.
+pub const USER: u32 = 1234;
+
+/// Runs a script as [`USER`], who is given KVM and the working directory.
+pub fn sh_as_user(script: &str) -> Ran {
+    sh(&format!("chmod 666 /dev/kvm; chown -R {USER}:{USER} .")).output();
+    Ran::of(Command::new("sh").args(["-c", script]).uid(USER).gid(USER))
 }

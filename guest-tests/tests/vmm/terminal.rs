@@ -34,6 +34,16 @@ fn open_terminal() -> (OwnedFd, OwnedFd) {
     (controller, terminal)
 }
 
+fn resize(terminal: &OwnedFd, rows: u16, columns: u16) {
+    let size = termios::Winsize {
+        ws_row: rows,
+        ws_col: columns,
+        ws_xpixel: 0,
+        ws_ypixel: 0,
+    };
+    termios::tcsetwinsize(terminal, size).unwrap();
+}
+
 /// Makes the command's standard input its controlling terminal.
 fn in_new_session(command: &mut Command) {
     let take_terminal = || {
@@ -46,10 +56,15 @@ fn in_new_session(command: &mut Command) {
 
 impl Session {
     fn start(arguments: &[&str]) -> Self {
+        Self::of(&[&["--initrd", "initrd"], arguments].concat())
+    }
+
+    fn of(arguments: &[&str]) -> Self {
         let (controller, terminal) = open_terminal();
+        resize(&terminal, 30, 100);
         let stream = || terminal.try_clone().unwrap();
         let mut command = Command::new("tallyvm");
-        command.args(["run", "--initrd", "initrd"]).args(arguments);
+        command.arg("run").args(arguments);
         command.stdin(stream()).stdout(stream()).stderr(stream());
         in_new_session(&mut command);
         Self {
@@ -138,5 +153,37 @@ fn in_a_shells_background_it_leaves_the_keys_to_the_shell() {
         shell.stdin(terminal.try_clone().unwrap()).stderr(terminal);
         in_new_session(&mut shell);
         Ran::of(&mut shell).gives(0, "0\ntyped\n", "");
+    });
+}
+
+#[test]
+fn with_tty_a_shell_has_its_size_and_ctrl_c_and_perf_top_runs() {
+    on_host(amd(), || {
+        let mut session = Session::of(&["--tty", "--file", "/bin/perf", "--", "sh", "-i"]);
+        session.expect("# ");
+        session.press("stty size\r");
+        session.expect("30 100\r\n");
+
+        // The quotes keep the echo of a line apart from its output.
+        session.press(
+            "sh -c 'trap \"stty size\" WINCH; echo wait\"\"ing; while sleep 0.1; do :; done'\r",
+        );
+        session.expect("waiting\r\n");
+        resize(&session.terminal, 40, 120);
+        session.expect("40 120\r\n");
+        session.press("\x03");
+        session.expect("# ");
+
+        session.press("perf top --stdio -e cpu-clock -F 100 -d 1\r");
+        session.expect("PerfTop:");
+        session.press("q");
+        session.expect("# ");
+        session.press("exit 7\r");
+        assert_eq!(session.end().code(), Some(7));
+
+        let mut session = Session::of(&["-t", "--", "sh", "-c", "echo up; sleep 1000"]);
+        session.expect("up\r\n");
+        session.press("\x1d");
+        assert_eq!(session.end().signal(), Some(libc::SIGINT));
     });
 }

@@ -53,7 +53,7 @@ fn a_script_cannot_name_a_data_file_to_have_it_copied_in() {
     );
 
     let mut bundle = Bundle::new(Path::new("/"));
-    bundle.add_to_working_directory(&script).unwrap();
+    bundle.add_to_working_directory(&[script]).unwrap();
     assert!(!bundle.tree.archive.unpack().contains_key(&private));
 }
 

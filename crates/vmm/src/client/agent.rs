@@ -60,6 +60,7 @@ impl AgentClient {
     pub fn launch(&self, command: &Command) -> Result<()> {
         log::debug!("launching {:?} in the guest", command.name);
         let mut connection = self.connect()?;
+        connection.newer_feature = command.newer_feature();
         connection.send_all(&command.describe()?);
         connection.send(Kind::Launch, &[]);
         match connection.receive()? {

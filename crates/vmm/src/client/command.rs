@@ -1,7 +1,7 @@
 //! What to run in a guest, and what came of it.
 
 use std::ffi::{OsStr, OsString};
-use std::path::{self, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 use std::time::Duration;
 
@@ -10,10 +10,11 @@ use tallyvm_perf::{Event, MAX_EVENTS};
 use tallyvm_protocol::{Frames, Kind};
 
 use super::connection::Frame;
-use super::{Count, Profile, Sampling, Signaller, files};
-use crate::error::{Context, Error, Result, printable};
+use super::outputs::Destination;
+use super::{Count, Profile, Sampling, Signaller, TerminalSize};
+use crate::error::{Error, Result, printable};
 
-/// A program to run in a guest, as root. One command can be run any number of times.
+/// A program to run in a guest. One command can be run any number of times.
 ///
 /// ```
 /// # use {std::time::Duration, tallyvm::Command};
@@ -32,6 +33,8 @@ pub struct Command {
     arguments: Vec<OsString>,
     variables: Vec<[OsString; 2]>,
     directory: Option<PathBuf>,
+    user: Option<String>,
+    pub(super) terminal: Option<TerminalSize>,
     merges_stderr: bool,
     outputs: Vec<PathBuf>,
     events: Vec<String>,
@@ -66,7 +69,8 @@ pub struct Output {
 impl Output {
     /// The [estimate](Count::estimate) for this event, as the command spelt it.
     pub fn count(&self, event: &str) -> Option<u64> {
-        (self.counts.iter().find(|count| count.event == event))?.estimate()
+        let count = self.counts.iter().find(|count| count.event == event)?;
+        count.estimate()
     }
 }
 
@@ -79,6 +83,8 @@ impl Command {
             arguments: Vec::new(),
             variables: Vec::new(),
             directory: None,
+            user: None,
+            terminal: None,
             merges_stderr: false,
             outputs: Vec::new(),
             events: Vec::new(),
@@ -101,7 +107,8 @@ impl Command {
         self
     }
 
-    /// Sets a variable. The program gets `HOME` and `PATH`, and nothing of the host's environment.
+    /// Sets a variable. Otherwise the program gets only `HOME` and `PATH`, an image's variables, or
+    /// with [`host_fs`](crate::ConfigBuilder::host_fs) the caller's.
     pub fn env(mut self, name: impl Into<OsString>, value: impl Into<OsString>) -> Self {
         self.variables.push([name.into(), value.into()]);
         self
@@ -111,6 +118,21 @@ impl Command {
     /// has the path that the caller's had when the configuration was built.
     pub fn current_dir(mut self, path: impl Into<PathBuf>) -> Self {
         self.directory = Some(path.into());
+        self
+    }
+
+    /// Runs the program as `USER` or `USER:GROUP`, each a number or a name in the guest's `/etc`.
+    /// By default it runs as root, or as the user that an image or
+    /// [`host_fs`](crate::ConfigBuilder::host_fs) gives.
+    pub fn user(mut self, user: impl Into<String>) -> Self {
+        self.user = Some(user.into());
+        self
+    }
+
+    /// Gives the program a terminal for all three of its streams, so its errors come with its
+    /// output. [`Signaller::resize`] changes the size.
+    pub fn terminal(mut self, size: TerminalSize) -> Self {
+        self.terminal = Some(size);
         self
     }
 
@@ -146,8 +168,10 @@ impl Command {
         self
     }
 
-    /// Copies a file back to `path` afterwards: the guest's file at that path, or else the file of
-    /// that name in the working directory.
+    /// Copies a file or a whole directory back to `path` afterwards: the guest's at that path, or
+    /// else the one of that name in the working directory. If `path` is a directory already, or ends
+    /// in a slash, the guest has it too before the program starts. It may not lie in a writable
+    /// [share](crate::Share) or in another output, where the guest could redirect it.
     pub fn output(mut self, path: impl Into<PathBuf>) -> Self {
         self.outputs.push(path.into());
         self
@@ -173,7 +197,7 @@ impl Command {
     pub fn check(&self) -> Result<()> {
         self.describe()?;
         self.parse_events()?;
-        self.output_paths().map(drop)
+        self.destinations(&[]).map(drop)
     }
 
     /// Whether any of its events is the hardware's.
@@ -188,6 +212,9 @@ impl Command {
         for argument in [&self.name].into_iter().chain(&self.arguments) {
             frames.add(Kind::Argument, [argument]);
         }
+        if let Some(user) = &self.user {
+            frames.add(Kind::User, [user]);
+        }
         for variable in &self.variables {
             frames.add(Kind::Variable, variable);
         }
@@ -195,6 +222,8 @@ impl Command {
             frames.add(Kind::Directory, [directory]);
         }
         for path in &self.outputs {
+            // Joining nothing adds a slash.
+            let path = if path.is_dir() { &path.join("") } else { path };
             frames.add(Kind::Output, [path]);
         }
         if self.merges_stderr {
@@ -223,13 +252,15 @@ impl Command {
         Ok(events.collect::<Result<_, _>>()?)
     }
 
-    /// Where on the host each output file goes.
-    pub(super) fn output_paths(&self) -> Result<Vec<PathBuf>> {
-        let prepare = |path: &PathBuf| {
-            let path = path::absolute(path).file_context(files::WRITE_OUTPUT, path)?;
-            files::create_output(&path, 0).and(Ok(path))
-        };
-        self.outputs.iter().map(prepare).collect()
+    /// Where on the host each output goes.
+    pub(super) fn destinations(&self, writable_shares: &[PathBuf]) -> Result<Vec<Destination>> {
+        Destination::all(&self.outputs, writable_shares)
+    }
+
+    /// What it needs that the first release's agent lacks.
+    pub(super) fn newer_feature(&self) -> Option<&'static str> {
+        let terminal = self.terminal.map(|_| "a terminal");
+        terminal.or(self.user.as_ref().map(|_| "another user"))
     }
 
     /// The error, if the frame says that the program has not started.

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -12,9 +13,9 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, Shutdown};
 use tallyvm_protocol::{self as protocol, Kind};
 
-use super::Signaller;
 use super::deadline::{Deadline, Expired};
 use super::diagnosis::{Stage, Symptoms};
+use super::signaller::{Message, Signaller};
 use crate::devices::legacy::Console;
 use crate::error::{Error, Result};
 use crate::exit::Exit;
@@ -31,6 +32,8 @@ pub struct Guest {
     pub lifecycle: Arc<Lifecycle>,
     pub console: Arc<Console>,
     pub max_file_size: u64,
+    /// The host's directories in which the guest can make links.
+    pub writable_shares: Vec<PathBuf>,
 }
 
 /// The part of a call through which another thread can cancel it.
@@ -53,8 +56,11 @@ pub struct Connection {
     pub deadline: Deadline,
     /// Known once the agent has answered.
     version: Option<u32>,
+    /// What the request asks for that the first agent cannot do.
+    pub newer_feature: Option<&'static str>,
     /// Its signals are passed on during each wait.
     pub signaller: Option<Signaller>,
+    pub has_terminal: bool,
     /// Whether the program has been sent `SIGKILL`.
     pub has_killed: bool,
     /// A signal that the agent could not take, and that has cancelled the call instead.
@@ -80,7 +86,9 @@ impl Connection {
             unsent: VecDeque::new(),
             deadline: Deadline::new(Instant::now(), agent_timeout),
             version: None,
+            newer_feature: None,
             signaller: None,
+            has_terminal: false,
             has_killed: false,
             cancelling_signal: None,
         }
@@ -139,6 +147,12 @@ impl Connection {
                 _ => return Err(self.protocol_error()),
             });
             self.deadline.note_answer();
+            if let (Some(1), Some(feature)) = (self.version, self.newer_feature) {
+                return Err(Error::Config(format!(
+                    "the agent in this snapshot is too old to give a command {feature}; take a new \
+                     snapshot"
+                )));
+            }
         }
         Ok(())
     }
@@ -182,8 +196,12 @@ impl Connection {
     }
 
     fn pass_signals_on(&mut self) {
-        while let Some(signal) = self.signaller.as_ref().and_then(Signaller::take) {
-            self.signal(signal);
+        while let Some(message) = self.signaller.as_ref().and_then(Signaller::take) {
+            match message {
+                Message::Signal(signal) => self.signal(signal),
+                Message::Resize(size) if self.has_terminal => self.send(Kind::Terminal, &size),
+                Message::Resize(_) => {}
+            }
         }
     }
 

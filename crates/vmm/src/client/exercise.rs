@@ -32,6 +32,7 @@ pub fn invoke(command: &Command) -> (Invocation, UnixStream) {
         lifecycle: Lifecycle::new().unwrap(),
         console: Arc::new(console.unwrap()),
         max_file_size: 8,
+        writable_shares: Vec::new(),
     };
     let connection = Connection::new(ours.into(), surroundings, Duration::MAX);
     (Invocation::new(connection, command).unwrap(), guest)
@@ -62,6 +63,7 @@ pub fn exercise(wire: &[u8]) {
     for entry in fs::read_dir(&directory).unwrap().map(Result::unwrap) {
         let metadata = entry.metadata().unwrap();
         assert_eq!(entry.file_name(), "out");
-        assert!(metadata.len() <= 8 && metadata.permissions().mode() & 0o7000 == 0);
+        assert!(metadata.is_dir() || metadata.len() <= 8);
+        assert_eq!(metadata.permissions().mode() & 0o7000, 0);
     }
 }

@@ -2,9 +2,9 @@
 
 use std::cell::Cell;
 use std::io::{self, ErrorKind, Read, Write};
+use std::mem;
 use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
-use std::path::PathBuf;
 use std::process::ExitStatus;
 use std::time::Duration;
 
@@ -12,7 +12,8 @@ use tallyvm_perf::Event;
 use tallyvm_protocol::Kind;
 
 use super::connection::Connection;
-use super::{Command, Count, Output, Profile, files};
+use super::outputs::Destination;
+use super::{Command, Count, Output, Profile};
 use crate::error::{Context, Error, Result};
 
 const CHUNK: usize = 64 << 10;
@@ -28,10 +29,13 @@ pub struct Invocation {
     pub connection: Connection,
     command: Command,
     events: Vec<Event>,
-    outputs: Vec<PathBuf>,
+    outputs: Vec<Destination>,
     /// How much of the command's own input has been sent.
     input_sent: usize,
     input: Input,
+    /// What was read while the agent had yet to take the chunk before. Reading ahead finds the end
+    /// of the input at once, so that a program that polls for it has the same counts in each run.
+    read_ahead: Vec<u8>,
     /// Whether the reader of the program's output has gone away.
     has_lost_reader: bool,
 }
@@ -46,10 +50,15 @@ enum Input {
 impl Invocation {
     pub fn new(mut connection: Connection, command: &Command) -> Result<Self> {
         let events = command.parse_events()?;
-        let outputs = command.output_paths()?;
+        let outputs = command.destinations(&connection.guest.writable_shares)?;
         connection.deadline.set_command_timeout(command.timeout);
         connection.signaller = command.signaller.clone();
+        connection.newer_feature = command.newer_feature();
         connection.send_all(&command.describe()?);
+        if let Some(size) = command.terminal {
+            connection.has_terminal = true;
+            connection.send(Kind::Terminal, &size.to_bytes());
+        }
         for event in &events {
             let kind = if event.is_sampled() {
                 Kind::Sample
@@ -66,6 +75,7 @@ impl Invocation {
             outputs,
             input_sent: 0,
             input: Input::Wanted,
+            read_ahead: Vec::new(),
             has_lost_reader: false,
         })
     }
@@ -154,24 +164,36 @@ impl Invocation {
 
     /// Sends more input if the agent wants it, unless the agent speaks before `stdin` does.
     fn feed(&mut self, stdin: Option<&mut (dyn Source + '_)>) -> Result<()> {
-        if self.input != Input::Wanted {
+        if self.input == Input::Wanted {
+            self.send_waiting_input();
+        }
+        if self.input == Input::Ended || self.input_sent < self.command.input.len() {
             return Ok(());
         }
-        let mut rest = self.command.input[self.input_sent..].chunks(CHUNK);
-        if let Some(chunk) = rest.next() {
-            self.connection.send(Kind::Stdin, chunk);
-            (self.input_sent, self.input) = (self.input_sent + chunk.len(), Input::NotYetTaken);
-        }
         match stdin {
-            None if rest.next().is_none() => self.send_input(&[]),
-            Some(stdin) if self.input == Input::Wanted => self.feed_from(stdin)?,
-            _ => {}
+            Some(stdin) => self.feed_from(stdin)?,
+            None => self.send_input(&[]),
         }
         Ok(())
     }
 
+    /// The command's own input comes before what has been read.
+    fn send_waiting_input(&mut self) {
+        let own = &self.command.input[self.input_sent..];
+        let chunk = match own.chunks(CHUNK).next() {
+            Some(chunk) => {
+                self.input_sent += chunk.len();
+                chunk.to_vec()
+            }
+            None => mem::take(&mut self.read_ahead),
+        };
+        if !chunk.is_empty() {
+            self.send_input(&chunk);
+        }
+    }
+
     fn feed_from(&mut self, stdin: &mut dyn Source) -> Result<()> {
-        while self.input == Input::Wanted {
+        while self.input != Input::Ended && self.read_ahead.is_empty() {
             if self.read_or_wait(stdin)? {
                 continue;
             }
@@ -191,6 +213,10 @@ impl Invocation {
         }
         let mut buffer = vec![0; CHUNK];
         match stdin.read(&mut buffer) {
+            Ok(length @ 1..) if self.input == Input::NotYetTaken => {
+                buffer.truncate(length);
+                self.read_ahead = buffer;
+            }
             Ok(length) => self.send_input(&buffer[..length]),
             Err(error) if error.kind() == ErrorKind::Interrupted => {}
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
@@ -264,11 +290,9 @@ impl Invocation {
         if self.connection.has_killed {
             return Ok(());
         }
-        for path in &self.outputs {
-            match files::save(&mut self.connection, path) {
-                Err(missing @ Error::GuestFile { .. }) => output.missing_outputs.push(missing),
-                result => result?,
-            }
+        for destination in &self.outputs {
+            let missing = destination.receive(&mut self.connection)?;
+            output.missing_outputs.extend(missing);
         }
         Ok(())
     }

@@ -10,10 +10,12 @@ mod diagnosis;
 pub mod exercise;
 mod files;
 mod invocation;
+mod outputs;
 mod profile;
 mod running;
 mod sampling;
 mod signaller;
+mod terminal;
 #[cfg(test)]
 mod tests;
 
@@ -26,3 +28,4 @@ pub use profile::Profile;
 pub use running::Running;
 pub use sampling::Sampling;
 pub use signaller::Signaller;
+pub use terminal::TerminalSize;

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
+use super::terminal::TerminalSize;
 use crate::error::{Context, Result};
 
 /// Sends signals to a [command](crate::Command::signaller) from another thread.
@@ -27,6 +28,14 @@ use crate::error::{Context, Result};
 /// ```
 #[derive(Clone, Debug)]
 pub struct Signaller(Arc<Queue>);
+
+/// In place of a signal's number, it says that a terminal's size follows.
+const RESIZE: u8 = 0;
+
+pub enum Message {
+    Signal(u8),
+    Resize([u8; 4]),
+}
 
 /// A byte for each signal.
 #[derive(Debug)]
@@ -61,10 +70,23 @@ impl Signaller {
         }
     }
 
-    pub(super) fn take(&self) -> Option<u8> {
-        let mut signal = [0];
-        (&self.0.receiver).read_exact(&mut signal).ok()?;
-        Some(signal[0])
+    /// Resizes the command's [terminal](crate::Command::terminal), if it has one. The program then
+    /// gets `SIGWINCH`.
+    pub fn resize(&self, size: TerminalSize) {
+        _ = (&self.0.sender).write(&[&[RESIZE][..], &size.to_bytes()].concat());
+    }
+
+    pub(super) fn take(&self) -> Option<Message> {
+        match self.read()? {
+            [RESIZE] => self.read().map(Message::Resize),
+            [signal] => Some(Message::Signal(signal)),
+        }
+    }
+
+    fn read<const N: usize>(&self) -> Option<[u8; N]> {
+        let mut bytes = [0; N];
+        (&self.0.receiver).read_exact(&mut bytes).ok()?;
+        Some(bytes)
     }
 
     /// Readable while a signal waits.

@@ -190,3 +190,46 @@ fn a_running_command_wakes_its_task_and_dropping_it_hangs_up() {
     drop(Running::start(invocation).unwrap());
     guest.read_to_end(&mut Vec::new()).unwrap();
 }
+
+#[test]
+fn a_tree_cannot_lead_out_of_its_directory_or_past_its_limits() {
+    const TREE: (Kind, &[u8]) = (Kind::Tree, &0o46_755_u32.to_le_bytes());
+    const DATA: [(Kind, &[u8]); 3] = [
+        SET_UID_FILE,
+        (Kind::FileData, b"12345"),
+        (Kind::FileData, b""),
+    ];
+    let entry = |name: &'static [u8]| (Kind::Entry, name);
+    let file = |name| [&[entry(name)], &DATA[..]].concat();
+    let nested = [entry(b"a"), TREE].repeat(200);
+    let through_link = [vec![entry(b"a\0.."), entry(b"a"), TREE], file(b"victim")].concat();
+    for (entries, words) in [
+        (file(b"../victim"), "senseless"),
+        (file(b"/victim"), "senseless"),
+        (vec![entry(b".."), TREE], "senseless"),
+        (vec![entry(b""), TREE], "senseless"),
+        (through_link, "Not a directory"),
+        (
+            [vec![entry(b"a\0../victim")], file(b"a"), file(b"b")].concat(),
+            "larger than",
+        ),
+        (nested, "directories deep"),
+    ] {
+        let directory = tempfile::tempdir().unwrap();
+        let command = program().output(directory.path().join("out"));
+        let wire = frames(&[&[SUCCESS, TREE], &entries[..]].concat());
+        let refusal = run_against(&wire, &command).unwrap_err().to_string();
+        assert!(refusal.contains(words), "{refusal}");
+        assert_eq!(fs::read_dir(&directory).unwrap().count(), 1);
+    }
+}
+
+#[test]
+fn the_first_agent_is_said_to_lack_a_terminal() {
+    let command = program().terminal(TerminalSize::default());
+    let refusal = run_against(&frames(&[]), &command).unwrap_err().to_string();
+    assert!(
+        refusal.contains("too old to give a command a terminal"),
+        "{refusal}"
+    );
+}

@@ -3,10 +3,11 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use tallyvm_bundle::Overlay;
 use tallyvm_vpmu as pmu;
 
-use super::{Balloon, Drive, Entropy, Interface, Machine, Vsock};
-use crate::error::Result;
+use super::{Balloon, Drive, Entropy, Interface, Machine, Share, Vsock};
+use crate::error::{Result, invalid};
 
 /// A machine's settings, before they are checked. [`Config::builder`](crate::Config::builder) makes one.
 #[derive(Clone, Debug)]
@@ -21,6 +22,10 @@ pub struct ConfigBuilder {
     pub(crate) programs: Vec<OsString>,
     pub(crate) files: Vec<PathBuf>,
     pub(crate) modules: Option<PathBuf>,
+    pub(crate) working_directory: Option<PathBuf>,
+    pub(crate) has_host_fs: bool,
+    /// How the programs of a container image start. Its disk is the root drive.
+    pub(crate) image: Option<Overlay>,
 }
 
 impl ConfigBuilder {
@@ -35,6 +40,9 @@ impl ConfigBuilder {
             programs: Vec::new(),
             files: Vec::new(),
             modules: None,
+            working_directory: None,
+            has_host_fs: false,
+            image: None,
         }
     }
 
@@ -94,8 +102,8 @@ impl ConfigBuilder {
 
     /// Places each vCPU on the next of these host CPUs, starting over when they run out.
     ///
-    /// With NMI passthrough all of them must be able to arm. Unpinned vCPUs then share those CPUs
-    /// that can, among the ones on which the thread that starts the VM may run.
+    /// With NMI passthrough all of them must be eligible for it. Unpinned vCPUs then share the
+    /// eligible CPUs among the ones on which the thread that starts the VM may run.
     pub fn pin(mut self, host_cpus: impl IntoIterator<Item = usize>) -> Self {
         self.machine.pin = host_cpus.into_iter().collect();
         self
@@ -151,11 +159,39 @@ impl ConfigBuilder {
         self
     }
 
-    /// Copies a file into the guest's working directory, which has the same path as the caller's.
-    /// A program comes with all that it needs to run. This too boots the guest into the agent.
+    /// Copies a file or a whole directory into the guest's working directory, under the last
+    /// component of its path. A relative path is also kept as it was given. A program comes with
+    /// all that it needs to run. This too boots the guest into the agent.
     pub fn file(mut self, path: impl Into<PathBuf>) -> Self {
         self.files.push(path.into());
         self.machine.has_agent = true;
+        self
+    }
+
+    /// Shares one of the host's directories with the guest, which then boots into the agent.
+    pub fn share(mut self, share: Share) -> Self {
+        self.machine.shares.push(share);
+        self.machine.has_agent = true;
+        self
+    }
+
+    /// Lets the guest run any of the host's programs as they are. Use it only for code that you
+    /// would trust with your files.
+    ///
+    /// The guest's root is then the host's, and all changes to it are lost, except in this process's
+    /// working directory (unless that is `/`). Commands get this process's environment, user and
+    /// directory. Nothing needs copying in, so [`program`](Self::program) has no effect, and a
+    /// [`file`](Self::file) from another directory is refused. It takes two [shares](Share).
+    pub fn host_fs(mut self, is_on: bool) -> Self {
+        self.has_host_fs = is_on;
+        self.machine.has_agent |= is_on;
+        self
+    }
+
+    /// Sets the guest's working directory, which is made if need be. By default it is the image's,
+    /// or has the same path as the caller's. A relative path is from that default.
+    pub fn working_directory(mut self, path: impl Into<PathBuf>) -> Self {
+        self.working_directory = Some(path.into());
         self
     }
 
@@ -175,6 +211,16 @@ impl ConfigBuilder {
 
     /// Checks what [`build`](Self::build) can without opening a file.
     pub fn check(&self) -> Result<()> {
+        let root_shares = self.machine.shares.iter().filter(|share| share.is_root());
+        let root_drives = self.machine.drives.iter().filter(|drive| drive.root);
+        let drives = root_drives.count();
+        let others = root_shares.count() + usize::from(self.has_host_fs);
+        if drives + others > 1 && (others > 0 || self.image.is_some()) {
+            return invalid(
+                "a guest has one root; choose among a disk, a directory, an image and the host's files"
+                    .into(),
+            );
+        }
         self.machine.check()
     }
 }

@@ -1,9 +1,11 @@
 //! What a machine is made of, whatever it boots.
 
+use std::path::PathBuf;
+
 use rustix::thread::CpuSet;
 use serde::{Deserialize, Serialize};
 
-use super::{Balloon, Chipset, Drive, Entropy, Interface, Vsock, devices};
+use super::{Balloon, Chipset, Drive, Entropy, Interface, Share, Vsock, devices};
 use crate::error::{Error, Result, invalid};
 use crate::sys::MIB;
 use tallyvm_vpmu as pmu;
@@ -38,6 +40,12 @@ pub struct Machine {
     pub entropy: Option<Entropy>,
     /// The balloon.
     pub balloon: Option<Balloon>,
+    /// The shared directories. A machine that has any takes no snapshots.
+    #[serde(skip)]
+    pub shares: Vec<Share>,
+    /// The program that serves them.
+    #[serde(skip)]
+    pub(crate) virtiofsd: PathBuf,
     /// The vCPUs' host CPUs. A snapshot does not keep them.
     #[serde(skip)]
     pub pin: Vec<usize>,
@@ -63,6 +71,8 @@ impl Default for Machine {
             vsock: None,
             entropy: None,
             balloon: None,
+            shares: Vec::new(),
+            virtiofsd: PathBuf::new(),
             pin: Vec::new(),
             tracks_dirty_pages: false,
             chipset: Chipset::default(),
@@ -116,6 +126,7 @@ impl Machine {
     pub(crate) fn device_count(&self) -> usize {
         self.drives.len()
             + self.interfaces.len()
+            + self.shares.len()
             + usize::from(self.vsock.is_some() || self.has_agent)
             + usize::from(self.entropy.is_some())
             + usize::from(self.balloon.is_some())
@@ -131,6 +142,7 @@ impl Machine {
                 &["virtio_blk", "crc32c_generic", "ext4"],
             ),
             (!self.interfaces.is_empty(), &["virtio_net"]),
+            (!self.shares.is_empty(), &["virtiofs"]),
             (self.entropy.is_some(), &["virtio_rng"]),
             (self.balloon.is_some(), &["virtio_balloon"]),
         ];

@@ -9,6 +9,7 @@ mod entropy;
 mod interface;
 mod machine;
 mod rate_limit;
+mod share;
 mod vsock;
 
 pub use balloon::Balloon;
@@ -20,4 +21,5 @@ pub use entropy::Entropy;
 pub use interface::{Interface, Ipv4Settings, MacAddress};
 pub use machine::Machine;
 pub use rate_limit::{RateLimit, TokenBucket};
+pub use share::Share;
 pub use vsock::Vsock;

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::bus::DeviceBus;
 use super::legacy::{Legacy, LegacyState};
 use super::virtio::{
-    Attacher, DriverFault, Handles, MmioState, balloon, block, entropy, net, vsock,
+    Attacher, DriverFault, Handles, MmioState, balloon, block, entropy, fs, net, vsock,
 };
 use crate::arch::x86::MmioSlot;
 use crate::config::Machine;
@@ -23,6 +23,7 @@ const VIRTIO_KINDS: &[fn(&Machine, &mut Attacher<'_>) -> Result<()>] = &[
     vsock::attach,
     entropy::attach,
     balloon::attach,
+    fs::attach,
 ];
 
 pub struct DeviceManager {

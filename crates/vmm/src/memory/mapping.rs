@@ -15,7 +15,7 @@ const HUGE_PAGE: usize = 2 << 20;
 const PROTECTION: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 const FLAGS: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
 
-/// Private memory, to which no reference is kept. Its methods take offsets of whole pages.
+/// Memory to which no reference is kept. Its methods take offsets of whole pages.
 #[derive(Debug)]
 pub struct Mapping {
     start: *mut u8,
@@ -76,6 +76,21 @@ impl Mapping {
         // SAFETY: only pages of ours are replaced, and nothing refers into them.
         unsafe { mm::mmap(start, size, PROTECTION, flags, file, offset)? };
         Ok(())
+    }
+
+    /// Has the whole mapping be the file, so that writes reach it.
+    pub fn share_file(&self, file: &File) -> io::Result<()> {
+        let flags = MapFlags::SHARED | MapFlags::FIXED;
+        // SAFETY: only pages of ours are replaced, and nothing refers into them.
+        unsafe { mm::mmap(self.start.cast(), self.size, PROTECTION, flags, file, 0)? };
+        Ok(())
+    }
+
+    /// Frees pages of a shared file. They are zeros afterwards.
+    pub fn free_shared(&self, range: Range<u64>) {
+        let (start, size) = self.locate(range);
+        // SAFETY: the pages are ours, nothing refers into them, and they stay mapped.
+        _ = unsafe { mm::madvise(start, size, Advice::LinuxRemove) };
     }
 
     /// Puts fresh pages of zeros in the place of a file's.

@@ -5,6 +5,7 @@ mod image;
 mod kvm;
 mod mapping;
 mod region;
+mod shared;
 #[cfg(test)]
 mod tests;
 
@@ -12,3 +13,4 @@ pub use backend::{Anonymous, Backend, GuestRam, map};
 pub use image::Image;
 pub use kvm::{attach, forget_dirty_pages, gather_dirty_pages};
 pub use region::Region;
+pub use shared::Shared;

@@ -34,6 +34,8 @@ pub struct Region {
     /// If it tracks them, the pages that the VMM itself has changed.
     dirty: Option<AtomicBitmap>,
     file_backed: Mutex<FileBacked>,
+    /// The file that is all of it, if other processes may map it.
+    shared: Option<File>,
 }
 
 /// The offsets at which a clone's region maps its image.
@@ -57,6 +59,7 @@ impl Region {
             mapping: Mapping::aligned(to_usize(size))?,
             dirty: page.map(|page| AtomicBitmap::new(to_usize(size), page)),
             file_backed: Mutex::default(),
+            shared: None,
         })
     }
 
@@ -87,6 +90,17 @@ impl Region {
         Ok(())
     }
 
+    /// Makes a new region the whole of `file`, writes included.
+    pub(super) fn share(&mut self, file: File) -> io::Result<()> {
+        self.mapping.share_file(&file)?;
+        self.shared = Some(file);
+        Ok(())
+    }
+
+    pub fn shared_file(&self) -> Option<&File> {
+        self.shared.as_ref()
+    }
+
     pub fn as_ptr(&self) -> *mut u8 {
         self.mapping.as_ptr()
     }
@@ -112,6 +126,9 @@ impl Region {
         let size = to_usize(pages.end - pages.start);
         self.dirty.mark_dirty(to_usize(pages.start), size);
 
+        if self.shared.is_some() {
+            return self.mapping.free_shared(pages);
+        }
         let mut file_backed = lock(&self.file_backed);
         for anonymous in file_backed.extents.gaps(pages.clone()) {
             self.mapping.free(anonymous);

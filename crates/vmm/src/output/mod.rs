@@ -2,6 +2,7 @@
 
 mod file;
 mod replacement;
+mod route;
 mod target;
 #[cfg(test)]
 mod tests;
@@ -9,5 +10,6 @@ mod writer;
 
 pub use file::OutputFile;
 pub use replacement::{Published, Replacement};
+pub use route::Route;
 pub use target::{FileId, Target};
 pub use writer::{Writer, overwrite};

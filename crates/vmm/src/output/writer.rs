@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 
 use super::replacement::Replacement;
 use super::target::Target;
@@ -41,7 +41,12 @@ impl Writer {
 
     pub fn in_place(target: &Target) -> io::Result<Self> {
         target.require_regular()?;
-        let file = File::options().read(true).write(true).open(&target.entry)?;
+        let mut options = File::options();
+        // Its links have been followed, so one that is there now was put there since.
+        if !target.is_descriptor {
+            options.custom_flags(libc::O_NOFOLLOW);
+        }
+        let file = options.read(true).write(true).open(&target.entry)?;
         Ok(Self::InPlace(file))
     }
 

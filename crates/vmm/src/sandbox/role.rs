@@ -33,4 +33,8 @@ pub enum Role {
     Server,
     /// Follows one command of [`Vm::spawn`](crate::Vm::spawn). Its output files need `Files` too.
     Command,
+    /// Hands a shared directory's queues to its file server.
+    Share,
+    /// Watches a file server's process, and ends it.
+    FileServer,
 }

@@ -139,6 +139,10 @@ const VSOCK: &[Rule] = &[With(socket, 0, libc::AF_UNIX), Any(connect)];
 
 const ENTROPY: &[Rule] = &[Any(getrandom)];
 
+const SHARE: &[Rule] = &[Any(sendmsg), Any(recvmsg)];
+
+const FILE_SERVER: &[Rule] = &[Any(shutdown), Any(pidfd_send_signal), Any(waitid)];
+
 const OWNER: &[Rule] = &[
     Ioctl(KVM_SIGNAL_MSI),
     // KVM's statistics.
@@ -149,6 +153,7 @@ const OWNER: &[Rule] = &[
     Ioctl(|| libc::TIOCGPGRP),
     Ioctl(|| libc::TCGETS),
     Ioctl(|| libc::TCGETS2),
+    Ioctl(|| libc::TIOCGWINSZ),
     // What kind of file a standard stream is, and its mode.
     Any(fstat),
     With(fcntl, 1, libc::F_GETFL),
@@ -197,6 +202,7 @@ const FILES: &[Rule] = &[
     Any(fstatfs),
     Any(access),
     Any(faccessat),
+    Any(faccessat2),
     Any(readlink),
     Any(readlinkat),
     Any(getcwd),
@@ -216,6 +222,9 @@ const FILES: &[Rule] = &[
     Any(renameat),
     Any(unlink),
     Any(unlinkat),
+    // Copying a directory back.
+    Any(mkdirat),
+    Any(symlinkat),
     With(fcntl, 1, libc::F_DUPFD_CLOEXEC),
     With(fcntl, 1, libc::F_GETFL),
     With(fcntl, 1, libc::F_SETFL),
@@ -257,6 +266,8 @@ fn added_by(role: Role) -> &'static [&'static [Rule]] {
         Role::Agent => &[AGENT],
         Role::Vsock => &[AGENT, SERVER, VSOCK],
         Role::Entropy => &[ENTROPY],
+        Role::Share => &[SHARE],
+        Role::FileServer => &[FILE_SERVER],
         Role::Owner => &[OWNER],
         Role::Runner => &[RUNNER, COMMAND],
         Role::Command => &[COMMAND],

@@ -29,6 +29,12 @@ pub fn leave_to_others() {
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &blockable(), ptr::null_mut()) };
 }
 
+/// For a new process, which would otherwise inherit the mask. It is safe after a fork.
+pub fn unblock_all() {
+    // SAFETY: the set is valid, and the old one is not asked for.
+    unsafe { libc::pthread_sigmask(libc::SIG_UNBLOCK, &blockable(), ptr::null_mut()) };
+}
+
 /// While this lives, the signals that would come to its thread wait.
 #[must_use]
 pub struct Deferred {

@@ -21,7 +21,7 @@ use crate::devices::DeviceManager;
 use crate::devices::legacy::{BootSignal, Legacy, LegacyState};
 use crate::devices::virtio::{Attacher, vsock};
 use crate::error::{Context, Result};
-use crate::memory::{self, Anonymous, Backend, GuestRam};
+use crate::memory::{self, Anonymous, Backend, GuestRam, Shared};
 use crate::runtime::vcpu::{self, VcpuRunner};
 use crate::runtime::{Threads, placement};
 use crate::sandbox::{self, Role};
@@ -229,10 +229,12 @@ fn agent_client(
     let Some(vsock) = devices.get(vsock::NAME).filter(|_| machine.has_agent) else {
         return Ok(None);
     };
+    let writable = machine.shares.iter().filter(|share| !share.read_only);
     let guest = Guest {
         lifecycle: Arc::clone(&threads.lifecycle),
         console: Arc::clone(&devices.legacy().console),
         max_file_size: machine.memory(),
+        writable_shares: writable.map(|share| share.directory.clone()).collect(),
     };
     AgentClient::new(Arc::clone(vsock), guest, timeout).map(Some)
 }
@@ -255,6 +257,7 @@ impl<'a> Origin<'a> {
 
     fn map_memory(self) -> Result<GuestRam> {
         let backend: &dyn Backend = match self {
+            Self::Boot(config) if !config.machine.shares.is_empty() => &Shared,
             Self::Boot(_) => &Anonymous,
             Self::Restore(snapshot) => &*snapshot.memory,
         };

@@ -9,6 +9,7 @@ use crate::arch::x86::layout::RAMDISK_LIMIT;
 use crate::arch::x86::{Cmdline, Kernel};
 use crate::config::{ConfigBuilder, Drive, Interface, Machine};
 use crate::error::{Context, Error, Result, invalid};
+use crate::output::Route;
 use crate::sys::{MIB, to_usize};
 
 /// What Linux needs to reach a small program, beyond its image and the initrd.
@@ -30,6 +31,8 @@ impl ConfigBuilder {
     /// Checks the settings and the files that they name. This needs no KVM.
     pub fn build(mut self) -> Result<Config> {
         self.check()?;
+        self.resolve_shares()?;
+        self.machine.check()?;
         let cmdline = Cmdline {
             boot_args: self.boot_args.clone(),
             added: self.cmdline.clone(),
@@ -44,7 +47,12 @@ impl ConfigBuilder {
             Some(archive) => {
                 // What an initrd unpacks to is not known.
                 let fits = self.initrd.is_none() && fits_in_tmpfs(archive, &kernel, &self.machine);
-                Some(bundle::kernel_arguments(fits))
+                let mut arguments = bundle::kernel_arguments(fits);
+                if self.has_host_fs {
+                    // The program is not root, but the machine is its own.
+                    arguments += " sysctl.kernel.perf_event_paranoid=-1";
+                }
+                Some(arguments)
             }
             None => self.root_drive().map(Drive::root_arguments),
         };
@@ -66,18 +74,32 @@ impl ConfigBuilder {
         self.machine.drives.first().filter(|drive| drive.root)
     }
 
+    /// The modules that Linux may need.
+    fn drivers(&self) -> Vec<&'static str> {
+        let mut drivers = self.machine.drivers();
+        if self.image.is_some() {
+            // ext4 is slow to load, and an image has no use for it.
+            drivers.retain(|&name| name != "ext4" || self.machine.drives.len() > 1);
+            drivers.push("erofs");
+        }
+        if self.image.is_some() || self.has_host_fs {
+            drivers.push("overlay");
+        }
+        drivers
+    }
+
     fn pack(&self) -> Result<Archive> {
         let modules = match &self.modules {
-            Some(directory) => bundle::resolve_modules(directory, &self.machine.drivers())?,
+            Some(directory) => bundle::resolve_modules(directory, &self.drivers())?,
             None => Vec::new(),
         };
         let contents = Contents {
             programs: self.programs.clone(),
             files: self.files.clone(),
             modules,
-            root_disk: self.root_drive().map(|drive| bundle::RootDisk {
-                is_read_only: drive.read_only,
-            }),
+            root: self.root()?,
+            mounts: self.mounts(),
+            working_directory: self.working_directory.clone(),
             interfaces: self.machine.interfaces.iter().map(address_of).collect(),
             max_file_size: self.machine.memory(),
         };
@@ -110,6 +132,27 @@ impl Config {
         paths.extend(self.machine.drives.iter().map(|drive| drive.path.as_path()));
         paths.extend(self.archive.iter().flat_map(Archive::host_paths));
         paths
+    }
+
+    /// Fails if the guest could make a link in a [share](crate::Share) that redirects an
+    /// [`OutputFile`](crate::OutputFile) at `path`. A file directly in the shared directory is safe,
+    /// if it is created before the guest runs. The working directory of
+    /// [`host_fs`](ConfigBuilder::host_fs) is not checked, since that guest is trusted.
+    pub fn check_output_path(&self, path: &Path) -> Result<()> {
+        let shares = self.machine.shares.iter();
+        for share in shares.filter(|share| !share.read_only && !share.is_trusted) {
+            let route = Route::of(path).file_context("write", path)?;
+            let is_safe =
+                |step: &PathBuf| *step == route.end && step.parent() == Some(&share.directory);
+            if !route.steps_inside(&share.directory).all(is_safe) {
+                return invalid(format!(
+                    "the guest could redirect {} by a link in the share {}; choose a path outside it",
+                    path.display(),
+                    share.directory.display()
+                ));
+            }
+        }
+        Ok(())
     }
 
     /// The size of the user's initrd and of the program's archive, which follows it.

@@ -12,7 +12,8 @@ const PAUSE_PATIENCE: Duration = Duration::from_secs(10);
 impl Vm {
     /// Stops the vCPUs and the devices, and returns once none of them can change the guest's state.
     /// The guest's clocks run on. Pausing a paused machine does nothing. A machine that is
-    /// paused during a snapshot stays so afterwards.
+    /// paused during a snapshot stays so afterwards. The server of a [share](crate::Share) still
+    /// answers the requests that it has been sent.
     ///
     /// If a write to the console or a disk holds this up for ten seconds, the machine runs on.
     pub fn pause(&self) -> Result<()> {

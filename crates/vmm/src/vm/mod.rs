@@ -7,6 +7,8 @@ mod config;
 mod control;
 mod devices;
 mod host;
+#[cfg(feature = "images")]
+mod image;
 mod initcalls;
 mod installed_kernel;
 #[cfg(feature = "kernel-cache")]
@@ -16,6 +18,7 @@ mod probes;
 #[cfg(feature = "flame-graph")]
 mod profile;
 mod restore;
+mod shares;
 mod snapshots;
 mod snapshotter;
 mod virtiofsd;

@@ -40,6 +40,13 @@ impl Vm {
     }
 
     fn take_snapshot(&self, kind: Kind, state_path: &Path, memory_path: &Path) -> Result<()> {
+        if let Some(share) = self.machine().shares.first() {
+            return Err(Error::Config(format!(
+                "a VM that shares {} cannot be saved, because the file server's open files cannot; \
+                 copy the files in, or use an image or a disk",
+                share.directory.display()
+            )));
+        }
         let saving = self.begin_saving()?;
         let mut snapshotter = lock(&self.snapshotter);
         let machine = self.machine();

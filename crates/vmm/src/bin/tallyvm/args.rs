@@ -5,10 +5,12 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Args, Parser, ValueEnum};
+use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
+use tallyvm::image::Image;
 use tallyvm::pmu::{Event, Filter, Mode, MsrGroups, Policy, Request, Subset};
 
 use crate::devices::Devices;
+use crate::environment::Environment;
 
 /// A microVM monitor whose guests get the hardware performance counters.
 #[derive(Parser)]
@@ -23,6 +25,9 @@ pub enum Command {
     Stat(Box<Stat>),
     /// Run a program in a guest, and draw a flame graph of it
     Record(Box<Record>),
+    /// Manage the cache of container images
+    #[command(subcommand)]
+    Image(ImageAction),
     /// Show which PMU modes this host offers, and how to enable the others
     Doctor {
         /// Print the report as JSON
@@ -41,10 +46,29 @@ pub enum Command {
     },
 }
 
+#[derive(Subcommand)]
+pub enum ImageAction {
+    /// Put an image in the cache, or update its tag there
+    Pull {
+        /// An image, named as for run --image
+        #[arg(value_name = "REF")]
+        reference: OsString,
+    },
+    /// List the cached images
+    List,
+    /// Remove cached images
+    Prune {
+        /// Keep those that were used more recently than this, such as 30d [default: keep none]
+        #[arg(long, value_name = "TIME", value_parser = duration)]
+        unused_for: Option<Duration>,
+    },
+}
+
 #[derive(Args)]
+#[command(group(ArgGroup::new("workload").args(["program", "image_reference"]).multiple(true)))]
 pub struct Run {
-    /// The guest's kernel, as an ELF file (vmlinux) or a bzImage [default: the kernel that the
-    /// host's distribution has installed]
+    /// The guest's kernel, as an ELF file (vmlinux) or a bzImage [default: tallyvm's small kernel
+    /// if it is installed, or else the distribution's]
     #[arg(long, value_name = "PATH", env = "TALLYVM_KERNEL")]
     pub kernel: Option<PathBuf>,
     /// An initial RAM disk
@@ -93,11 +117,24 @@ pub struct Run {
     /// Pin the vCPUs to these host CPUs in order, such as 2,4-6
     #[arg(long, value_name = "CPULIST", value_delimiter = ',', value_parser = cpu_range)]
     pub pin: Vec<RangeInclusive<u16>>,
-    /// Copy a host file into the program's working directory in the guest
-    #[arg(long, value_name = "PATH", requires = "program")]
+    /// Use this container image as the root: an OCI layout, an OCI or docker save archive, or a
+    /// name in a registry. Without PROGRAM, the image's own command runs
+    #[arg(long = "image", value_name = "REF", conflicts_with_all = ["rootfs", "host_fs"])]
+    pub image_reference: Option<OsString>,
+    /// That image, once it is in the cache.
+    #[arg(skip)]
+    pub image: Option<Image>,
+    /// Run this in place of the image's entrypoint. Give '' to run PROGRAM by itself
+    #[arg(long, value_name = "PROGRAM", requires = "image_reference")]
+    pub entrypoint: Option<OsString>,
+    #[command(flatten)]
+    pub environment: Environment,
+    /// Copy a host file or directory into the program's working directory in the guest
+    #[arg(long, value_name = "PATH", requires = "workload")]
     pub file: Vec<PathBuf>,
-    /// When the program ends, copy this file from its working directory back to the host
-    #[arg(long, value_name = "PATH", requires = "program")]
+    /// When the program ends, copy this file or directory from its working directory back to the
+    /// host
+    #[arg(long, value_name = "PATH", requires = "workload")]
     pub out: Vec<PathBuf>,
     /// Stop the guest after this long, such as 30s or 5m, and exit with 124
     #[arg(long, value_name = "TIME", value_parser = duration)]
@@ -108,13 +145,13 @@ pub struct Run {
     /// Run without the sandbox's seccomp filters
     #[arg(long)]
     pub no_seccomp: bool,
-    /// The program to copy from the host and run in the guest, and its arguments
+    /// The program to run in the guest, and its arguments
     #[arg(last = true, value_name = "PROGRAM")]
     pub program: Vec<OsString>,
 }
 
 #[derive(Args)]
-#[command(mut_arg("program", |program| program.required(true)))]
+#[command(mut_arg("program", |program| program.required_unless_present("image_reference")))]
 pub struct Stat {
     /// The events to count, as perf's names or raw codes. Add :u or :k to count only user or kernel
     /// mode [default: the baseline's events, or a standard set]
@@ -150,7 +187,7 @@ pub struct Threshold {
 }
 
 #[derive(Args)]
-#[command(mut_arg("program", |program| program.required(true)))]
+#[command(mut_arg("program", |program| program.required_unless_present("image_reference")))]
 pub struct Record {
     /// The event to sample, named as for stat. If the guest has no PMU, use cpu-clock
     #[arg(short, long, default_value = "cycles")]
@@ -180,6 +217,18 @@ enum When {
     Always,
     /// Only while the guest asks for it, with hypercall 13 to start and 14 to stop
     OnDemand,
+}
+
+impl Command {
+    /// The flags for the guest, if it starts one.
+    pub fn run_mut(&mut self) -> Option<&mut Run> {
+        match self {
+            Self::Run(run) => Some(run),
+            Self::Stat(stat) => Some(&mut stat.run),
+            Self::Record(record) => Some(&mut record.run),
+            _ => None,
+        }
+    }
 }
 
 impl Run {

@@ -6,36 +6,37 @@ use std::path::{Path, PathBuf};
 use rustix::fs::Access;
 use tallyvm::{Error, OutputFile, Result};
 
-pub struct Destination(pub PathBuf);
+pub struct Destination {
+    pub path: PathBuf,
+    /// It is made first, so that a link that the guest makes in a share cannot redirect it.
+    file: OutputFile,
+}
 
 impl Destination {
     /// It leaves the file as it is, or absent.
     pub fn new(path: &Path) -> Result<Self> {
-        let destination = Self(path.into());
-        destination.explain(check_writable(path))?;
-        Ok(destination)
+        Ok(Self {
+            path: path.into(),
+            file: create(path).map_err(|cause| explain(path, &cause))?,
+        })
     }
 
     /// If this fails, the file is as it was.
-    pub fn write(&self, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
-        let written = OutputFile::create(&self.0).and_then(|mut file| {
-            fill(&mut file)?;
-            file.commit()
-        });
-        self.explain(written)
-    }
-
-    fn explain(&self, result: io::Result<()>) -> Result<()> {
-        let path = self.0.display();
-        result
-            .map_err(|cause| Error::Config(format!("cannot write {path}: {cause}; choose another")))
+    pub fn write(mut self, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+        let written = fill(&mut self.file).and_then(|()| self.file.commit());
+        written.map_err(|cause| explain(&self.path, &cause))
     }
 }
 
-fn check_writable(path: &Path) -> io::Result<()> {
+fn explain(path: &Path, cause: &io::Error) -> Error {
+    let path = path.display();
+    Error::Config(format!("cannot write {path}: {cause}; choose another"))
+}
+
+fn create(path: &Path) -> io::Result<OutputFile> {
     // A file that is read-only could be replaced, but is meant to stay.
     if path.is_file() {
         rustix::fs::access(path, Access::WRITE_OK)?;
     }
-    OutputFile::create(path).map(drop)
+    OutputFile::create(path)
 }

@@ -10,11 +10,11 @@ use std::path::PathBuf;
 use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use rustix::net::netdevice::name_to_index;
-use tallyvm::{ConfigBuilder, Drive, Interface, Ipv4Settings, Vm, Vsock};
+use tallyvm::{ConfigBuilder, Drive, Interface, Ipv4Settings, Share, Vm, Vsock};
 
 #[derive(Args)]
 pub struct Devices {
-    /// The disk image that holds the root file system. Add ,ro to make it read-only
+    /// The disk image or the directory that holds the root file system. Add ,ro to make it read-only
     #[arg(long, value_name = "PATH[,ro]", value_parser = OsStringValueParser::new().map(image))]
     rootfs: Option<Image>,
     /// Add a disk image. Disks appear as /dev/vda, /dev/vdb and so on, with the root disk first
@@ -35,11 +35,16 @@ pub struct Devices {
 struct Image {
     path: PathBuf,
     is_read_only: bool,
+    is_directory: bool,
 }
 
 impl Devices {
     pub fn add_to(&self, config: ConfigBuilder) -> ConfigBuilder {
         let config = self.drives().fold(config, ConfigBuilder::drive);
+        let config = self
+            .root_share()
+            .into_iter()
+            .fold(config, ConfigBuilder::share);
         let config = self
             .vsock
             .iter()
@@ -76,29 +81,50 @@ impl Devices {
         })
     }
 
+    pub fn has_root(&self) -> bool {
+        self.rootfs.is_some()
+    }
+
+    pub fn root_share(&self) -> Option<Share> {
+        let root = self.rootfs.as_ref().filter(|root| root.is_directory)?;
+        let mut share = Share::new(&root.path);
+        share.guest_path = Some("/".into());
+        share.read_only = root.is_read_only;
+        Some(share)
+    }
+
     pub fn drives(&self) -> impl Iterator<Item = Drive> {
         let root = self
             .rootfs
             .iter()
+            .filter(|image| !image.is_directory)
             .map(|image| ("rootfs".into(), image, true));
         let others = (0..).zip(&self.disk);
         let others = others.map(|(index, image)| (format!("disk{index}"), image, false));
         root.chain(others).map(|(id, image, is_root)| {
             let mut drive = Drive::new(id, &image.path);
-            (drive.read_only, drive.root) = (image.is_read_only, is_root);
+            drive.read_only = image.is_read_only;
+            drive.root = is_root;
             drive
         })
     }
 }
 
-/// Any other comma is part of the path.
-fn image(text: OsString) -> Image {
+/// Takes `,ro` or `,rw` off the end, and says whether it was `,ro`. Any other comma stays.
+pub fn split_access(text: &OsStr) -> (&OsStr, bool) {
     let text = text.as_bytes();
     let read_only = text.strip_suffix(b",ro");
-    let path = read_only.or(text.strip_suffix(b",rw")).unwrap_or(text);
+    let rest = read_only.or(text.strip_suffix(b",rw")).unwrap_or(text);
+    (OsStr::from_bytes(rest), read_only.is_some())
+}
+
+fn image(text: OsString) -> Image {
+    let (path, is_read_only) = split_access(&text);
+    let path = PathBuf::from(path);
     Image {
-        path: OsStr::from_bytes(path).into(),
-        is_read_only: read_only.is_some(),
+        is_directory: path.is_dir(),
+        path,
+        is_read_only,
     }
 }
 
@@ -158,8 +184,7 @@ mod tests {
             ("a,b,ro", "a,b", true),
             ("a,ro,rw", "a,ro", false),
         ] {
-            let path = path.into();
-            assert_eq!(image(text.into()), Image { path, is_read_only });
+            assert_eq!(split_access(text.as_ref()), (path.as_ref(), is_read_only));
         }
     }
 }

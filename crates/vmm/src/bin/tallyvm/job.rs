@@ -9,16 +9,21 @@ use std::sync::atomic::Ordering;
 use tallyvm::{Command, Output, Result, Vm};
 
 use crate::exit_code::FAILED;
+use crate::missing_file::Watched;
 use crate::notify::notify;
 use crate::remedy;
 use crate::streams::{Blocking, Stdin};
 use crate::supervisor::Progress;
+use crate::terminal::RawMode;
 
 pub struct Job {
     pub vm: Arc<Vm>,
     pub command: Command,
     pub stdin: Stdin,
     pub progress: Arc<Progress>,
+    pub has_terminal: bool,
+    /// Whether the guest has only the files that were copied in.
+    pub is_copied_in: bool,
 }
 
 impl Job {
@@ -59,15 +64,33 @@ impl Job {
         let command = command.input(self.stdin.rewind()?);
         let stdout = Blocking::new(stdout).unless(&progress.is_output_abandoned);
         let stderr = Blocking::new(io::stderr()).unless(&progress.is_output_abandoned);
+        let mut stdout = Watched::new(stdout);
+        let mut stderr = Watched::new(stderr);
 
+        let input = self
+            .has_terminal
+            .then(|| self.stdin.as_fd().try_clone_to_owned());
+        let raw_mode = input.and_then(|input| RawMode::for_program(input.ok()?));
         progress.is_program_running.store(true, Ordering::SeqCst);
         let output = if self.stdin.has_ended() {
-            self.vm.stream(&command, None, stdout, stderr)
+            self.vm.stream(&command, None, &mut stdout, &mut stderr)
         } else {
             self.vm
-                .stream_from(&command, &mut self.stdin, stdout, stderr)
+                .stream_from(&command, &mut self.stdin, &mut stdout, &mut stderr)
         };
         progress.is_program_running.store(false, Ordering::SeqCst);
-        output
+        drop(raw_mode);
+
+        let output = output?;
+        if self.is_copied_in
+            && !output.status.success()
+            && (stderr.tells_of_missing_file() || stdout.tells_of_missing_file())
+        {
+            notify(
+                "the guest has only the files that were copied in; if the program needs more, \
+                 add them with --file, or give it all of yours with --host-fs",
+            );
+        }
+        Ok(output)
     }
 }

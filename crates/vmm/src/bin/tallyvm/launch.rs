@@ -1,5 +1,6 @@
 //! What `run`, `stat` and `record` share: from flags to a running machine, and its exit code.
 
+use std::env;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -48,7 +49,17 @@ pub fn command(arguments: &Run) -> Result<Command> {
         return Err(Error::Config("name a program to run, after --".into()));
     };
     let command = Command::new(name).args(rest);
-    Ok(arguments.out.iter().fold(command, Command::output))
+    let size = terminal::size().unwrap_or_default();
+    let command = arguments.environment.add_to_command(command, size);
+    Ok(copied_outputs(arguments).fold(command, Command::output))
+}
+
+/// With `--host-fs`, what is below the working directory is in its place already.
+fn copied_outputs(arguments: &Run) -> impl Iterator<Item = &PathBuf> {
+    let is_below = |path: &Path| path.is_relative() && !path.iter().any(|name| name == "..");
+    let keeps_directory = arguments.environment.keeps_working_directory();
+    let outputs = arguments.out.iter();
+    outputs.filter(move |path| !(keeps_directory && is_below(path)))
 }
 
 pub fn configure(arguments: &Run, pmu: Request) -> Result<Config> {
@@ -60,6 +71,10 @@ pub fn configure(arguments: &Run, pmu: Request) -> Result<Config> {
         .pmu(pmu)
         .pin(arguments.pin.iter().cloned().flatten().map(usize::from));
     config = arguments.devices.add_to(config);
+    config = arguments.environment.add_to_config(config);
+    if let Some(image) = &arguments.image {
+        config = config.image(image);
+    }
     if let Some(initrd) = &arguments.initrd {
         config = config.initrd(initrd);
     }
@@ -98,29 +113,50 @@ pub fn with_program(
     command.check()?;
     let config = configure(arguments, pmu_request(arguments, &command))?;
     let mut outputs = plan.results;
-    outputs.extend(arguments.out.iter().map(|it| copied_back(arguments, it)));
+    for result in &outputs {
+        config.check_output_path(result.path)?;
+    }
+    overlap::check_short_names(&arguments.file, &arguments.out)?;
+    outputs.extend(copied_outputs(arguments).map(|it| copied_back(arguments, it)));
     let mut inputs = config.input_paths();
     inputs.extend(plan.input);
     overlap::check(&outputs, &inputs)?;
 
     let stdin = Stdin::new(plan.runs > 1);
     let needs_files = !outputs.is_empty();
+    let has_terminal = arguments.environment.tty;
+    let is_copied_in = !arguments.environment.host_fs
+        && !arguments.devices.has_root()
+        && arguments.image.is_none();
+    if arguments.environment.host_fs && env::current_dir().is_ok_and(|it| it == Path::new("/")) {
+        notify("the working directory is /, so nothing that the program writes is kept");
+    }
     let builder = Vm::builder(&config);
-    with_machine(arguments, builder, purpose, needs_files, |vm, progress| {
-        let mut job = Job {
-            vm,
-            command,
-            stdin,
-            progress,
-        };
-        let code = work(&mut job);
-        // A guest that has failed to answer once would only keep us waiting.
-        let responds = !matches!(code, Err(Error::Ended { .. } | Error::Guest(_)));
-        if responds && !job.vm.machine().drives.is_empty() {
-            job.vm.shut_down()?;
-        }
-        code
-    })
+    with_machine(
+        arguments,
+        builder,
+        purpose,
+        needs_files,
+        move |vm, progress| {
+            let mut job = Job {
+                vm,
+                command,
+                stdin,
+                progress,
+                has_terminal,
+                is_copied_in,
+            };
+            let code = work(&mut job);
+            // A guest that has failed to answer once would only keep us waiting.
+            let responds = !matches!(code, Err(Error::Ended { .. } | Error::Guest(_)));
+            let machine = job.vm.machine();
+            let has_writable_drive = machine.drives.iter().any(|drive| !drive.read_only);
+            if responds && has_writable_drive {
+                job.vm.shut_down()?;
+            }
+            code
+        },
+    )
 }
 
 /// A file may make the round trip, for the program to change it.
@@ -149,7 +185,7 @@ pub fn with_machine(
         roles.extend(needs_files.then_some(Role::Files));
         builder = builder.sandbox(true).confine_caller(&roles);
     }
-    let mut supervisor = Supervisor::new()?;
+    let mut supervisor = Supervisor::new(purpose)?;
     let vm = Arc::new(builder.start()?);
     if let Some(notice) = vm.pmu_plan().notice() {
         notify(notice);

@@ -4,13 +4,16 @@ mod args;
 mod destination;
 mod devices;
 mod doctor;
+mod environment;
 mod exit_code;
 mod firecracker;
 mod guest_kernel;
+mod images;
 mod job;
 mod launch;
 mod limits;
 mod manual;
+mod missing_file;
 mod notify;
 mod overlap;
 mod record;
@@ -50,15 +53,23 @@ fn main() -> ExitCode {
             return if usage.use_stderr() { FAILED } else { 0 }.into();
         }
     };
-    let result = panic::catch_unwind(|| match command {
+    panic::catch_unwind(|| execute(command))
+        .map_or(FAILED, |code| code.unwrap_or_else(|error| fail(&error)))
+        .into()
+}
+
+/// Returns the exit code.
+fn execute(mut command: Command) -> tallyvm::Result<u8> {
+    if let Some(arguments) = command.run_mut() {
+        images::resolve(arguments)?;
+    }
+    match command {
         Command::Run(arguments) => run::run(&arguments),
         Command::Stat(arguments) => stat::run(&arguments),
         Command::Record(arguments) => record::run(&arguments),
+        Command::Image(action) => images::run(&action),
         Command::Doctor { json } => Ok(doctor::report(json)),
         Command::Completions { shell } => manual::print_completions(shell),
         Command::Manual { directory } => manual::write_pages(&directory),
-    });
-    result
-        .map_or(FAILED, |code| code.unwrap_or_else(|error| fail(&error)))
-        .into()
+    }
 }

@@ -36,6 +36,9 @@ enum Identity {
 
 pub fn check(outputs: &[OutputPath<'_>], inputs: &[&Path]) -> Result<()> {
     for (index, output) in outputs.iter().enumerate() {
+        if output.path.is_dir() {
+            check_directory(output, inputs)?;
+        }
         let Some(own) = identity(output.path) else {
             continue;
         };
@@ -54,12 +57,62 @@ pub fn check(outputs: &[OutputPath<'_>], inputs: &[&Path]) -> Result<()> {
             return refuse(format!("{} {}", other.flag, other.path.display()));
         }
         if let Some(input) = inputs.iter().find(|it| is_same(it))
-            && !output.may_replace.iter().any(|it| is_same(it))
+            && !output
+                .may_replace
+                .iter()
+                .any(|it| is_same(it) || is_within(input, it))
         {
             return refuse(format!("the input {}", input.display()));
         }
     }
     Ok(())
+}
+
+fn check_directory(output: &OutputPath<'_>, inputs: &[&Path]) -> Result<()> {
+    let canonical = |path: &&Path| fs::canonicalize(path).ok();
+    let directory = canonical(&output.path).unwrap_or_default();
+    let replaceable = Vec::from_iter(output.may_replace.iter().filter_map(canonical));
+    // Most inputs are canonical already, and there may be many.
+    let is_replaceable = |input: &Path| replaceable.iter().any(|it| input.starts_with(it));
+    let others = inputs.iter().filter(|input| !is_replaceable(input));
+    let mut others = others.filter_map(canonical);
+    match others.find(|input| input.starts_with(&directory) && !is_replaceable(input)) {
+        Some(input) => Err(Error::Config(format!(
+            "{} {} could overwrite the input {}; choose a directory of its own",
+            output.flag,
+            output.path.display(),
+            input.display()
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// A file from elsewhere is in the guest's working directory under its short name, and would come
+/// back with that directory.
+pub fn check_short_names(files: &[PathBuf], outputs: &[PathBuf]) -> Result<()> {
+    let here = Path::new(".");
+    let Some(output) = outputs.iter().find(|it| it.is_dir() && is_within(here, it)) else {
+        return Ok(());
+    };
+    for file in files {
+        let short = Path::new(file.file_name().unwrap_or_default());
+        if short.exists() && fs::canonicalize(short).ok() != fs::canonicalize(file).ok() {
+            return Err(Error::Config(format!(
+                "--out {} would overwrite {} with a copy of {}; choose a directory of its own",
+                output.display(),
+                short.display(),
+                file.display()
+            )));
+        }
+    }
+    Ok(())
+}
+
+fn is_within(path: &Path, directory: &Path) -> bool {
+    match (fs::canonicalize(path), fs::canonicalize(directory)) {
+        (Ok(path), Ok(directory)) => path.starts_with(directory),
+        _ => false,
+    }
 }
 
 /// `None` for what keeps nothing, such as `/dev/null`, and for what cannot be made.
@@ -85,6 +138,23 @@ fn identity(path: &Path) -> Option<Identity> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_directory_may_hold_only_the_inputs_that_it_is_meant_to_replace() {
+        let source = Path::new("src");
+        let input = Path::new("src/lib.rs");
+        for path in [source, input] {
+            let mut output = OutputPath::new("--out", path);
+            let refusal = check(&[OutputPath::new("--out", path)], &[input]).unwrap_err();
+            assert!(refusal.to_string().contains("overwrite the input"));
+            output.may_replace.push(source);
+            check(&[output], &[input]).unwrap();
+        }
+        let elsewhere = ["../perf/Cargo.toml".into()];
+        check_short_names(&elsewhere, &[".".into()]).unwrap_err();
+        check_short_names(&elsewhere, &["src".into()]).unwrap();
+        check_short_names(&["Cargo.toml".into()], &[".".into()]).unwrap();
+    }
 
     #[test]
     fn a_file_is_known_however_its_path_is_spelt() {

@@ -61,20 +61,21 @@ pub fn run(arguments: &Record) -> Result<u8> {
 }
 
 impl Files {
-    fn write(&self, vm: &Vm, profile: &Profile, title: &str) -> Result<()> {
+    fn write(self, vm: &Vm, profile: &Profile, title: &str) -> Result<()> {
+        let summary = format!(
+            "wrote {} samples to {} and {}",
+            profile.samples(),
+            self.flame_graph.path.display(),
+            self.perf_data.path.display()
+        );
         self.perf_data.write(|file| profile.write_perf_data(file))?;
         let stacks = profile.stacks(vm)?;
         self.flame_graph
             .write(|file| stacks.write_flame_graph(title, file))?;
-        if let Some(folded) = &self.folded {
+        if let Some(folded) = self.folded {
             folded.write(|file| stacks.write_folded(file))?;
         }
-        notify(format!(
-            "wrote {} samples to {} and {}",
-            profile.samples(),
-            self.flame_graph.0.display(),
-            self.perf_data.0.display()
-        ));
+        notify(summary);
         Ok(())
     }
 }

@@ -20,6 +20,10 @@ pub fn run(arguments: &Run) -> Result<u8> {
         let plan = Plan::new(command, Purpose::Program);
         return launch::with_program(arguments, plan, |job| Ok(job.run(io::stdout())?.0));
     }
+    if arguments.devices.root_share().is_some() {
+        let problem = "a directory can be the root only of a program; name one after --";
+        return Err(Error::Config(problem.into()));
+    }
     let config = launch::configure(arguments, arguments.pmu_request())?;
     let builder = Vm::builder(&config)
         .console_input(duplicate(io::stdin())?)
@@ -30,7 +34,7 @@ pub fn run(arguments: &Run) -> Result<u8> {
 }
 
 fn run_console(vm: &Vm) -> Result<u8> {
-    let raw_mode = RawMode::enter(duplicate(io::stdin())?);
+    let raw_mode = RawMode::for_console(duplicate(io::stdin())?);
     if raw_mode.is_some() {
         notify("connected to the guest's console; Ctrl-] quits");
     }

@@ -1,4 +1,5 @@
-//! The signals that ask a process to end, held back until the results are safe.
+//! The signals that are the program's. Those that ask a process to end are held back until the
+//! results are safe.
 
 use std::ffi::c_int;
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
@@ -7,6 +8,8 @@ use std::thread::JoinHandle;
 use std::{io, mem, ptr};
 
 const ENDING: [c_int; 3] = [libc::SIGHUP, libc::SIGINT, libc::SIGTERM];
+/// These only go to the program, which decides what they mean.
+const PASSED_ON: [c_int; 3] = [libc::SIGQUIT, libc::SIGUSR1, libc::SIGUSR2];
 /// Nothing else uses it, and by default it does nothing.
 const WAKING: c_int = libc::SIGURG;
 
@@ -19,14 +22,27 @@ pub struct HeldSignals {
     first: Option<c_int>,
 }
 
+/// What a signal asks for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Request {
+    End(c_int),
+    PassOn(c_int),
+    Resize,
+}
+
 impl HeldSignals {
-    pub fn new() -> io::Result<Self> {
+    pub fn new(has_program: bool) -> io::Result<Self> {
+        let mut held = ENDING.to_vec();
+        if has_program {
+            held.extend(PASSED_ON);
+            held.push(libc::SIGWINCH);
+        }
         // SAFETY: zeros are a valid signal set, the sets outlive the calls, and the descriptor is new.
         unsafe {
             let mut set = mem::zeroed();
             let mut old_mask = mem::zeroed();
             // As under `nohup`, what is ignored stays ignored.
-            for signal in ENDING.into_iter().filter(|&signal| !is_ignored(signal)) {
+            for signal in held.into_iter().filter(|&signal| !is_ignored(signal)) {
                 libc::sigaddset(&mut set, signal);
             }
             let queue = libc::signalfd(-1, &set, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK);
@@ -42,12 +58,18 @@ impl HeldSignals {
         }
     }
 
-    pub fn take(&mut self) -> Option<c_int> {
+    pub fn take(&mut self) -> Option<Request> {
         let mut information = [0; size_of::<libc::signalfd_siginfo>()];
         rustix::io::read(&self.queue, &mut information).ok()?;
         let signal = c_int::from_ne_bytes(*information.first_chunk()?);
+        if signal == libc::SIGWINCH {
+            return Some(Request::Resize);
+        }
+        if PASSED_ON.contains(&signal) {
+            return Some(Request::PassOn(signal));
+        }
         self.first.get_or_insert(signal);
-        Some(signal)
+        Some(Request::End(signal))
     }
 }
 

@@ -14,7 +14,8 @@ use tallyvm::{Error, Result, Signaller};
 
 use crate::exit_code::TIMED_OUT;
 use crate::notify::notify;
-use crate::signals::{self, HeldSignals};
+use crate::signals::{self, HeldSignals, Request};
+use crate::terminal;
 
 /// `timeout` and `sudo` can each pass one signal on twice.
 const ECHO: Duration = Duration::from_secs(1);
@@ -80,7 +81,7 @@ enum Event {
 
 impl Supervisor {
     /// Must come before any other thread, and before the sandbox.
-    pub fn new() -> Result<Self> {
+    pub fn new(purpose: Purpose) -> Result<Self> {
         let explain = |cause| {
             Error::Config(format!(
                 "cannot watch for signals: {cause}; raise the limit on open files (ulimit -n)"
@@ -94,7 +95,7 @@ impl Supervisor {
                 is_program_running: AtomicBool::new(false),
                 is_output_abandoned: AtomicBool::new(false),
             }),
-            signals: HeldSignals::new().map_err(explain)?,
+            signals: HeldSignals::new(purpose != Purpose::Console).map_err(explain)?,
             finished,
             unfinished: Some(unfinished),
         })
@@ -186,7 +187,22 @@ impl Supervisor {
 
     /// Whether there has been a timeout or a signal, during the work or since.
     pub fn is_cut_short(&mut self) -> bool {
-        self.progress.cause.get().is_some() || self.signals.take().is_some()
+        self.progress.cause.get().is_some() || self.take_signals().is_some()
+    }
+
+    /// Passes signals on, up to the first that asks for an end, which it returns.
+    fn take_signals(&mut self) -> Option<c_int> {
+        loop {
+            match self.signals.take()? {
+                Request::End(signal) => return Some(signal),
+                Request::PassOn(signal) => self.progress.signaller.send(signal),
+                Request::Resize => {
+                    if let Some(size) = terminal::size() {
+                        self.progress.signaller.resize(size);
+                    }
+                }
+            }
+        }
     }
 
     /// Gives work that was left behind a moment to remove its half-written files.
@@ -206,7 +222,7 @@ impl Supervisor {
             if !fds[0].revents().is_empty() {
                 return Event::Finished;
             }
-            if let Some(signal) = self.signals.take() {
+            if let Some(signal) = self.take_signals() {
                 return Event::Signal(signal);
             }
             if left.is_zero() {

@@ -3,10 +3,11 @@
 use std::ffi::{c_int, c_void};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::OnceLock;
-use std::{mem, ptr};
+use std::{io, mem, ptr};
 
 use libc::siginfo_t;
 use rustix::termios::{self, LocalModes, OptionalActions, SpecialCodeIndex, Termios};
+use tallyvm::TerminalSize;
 
 type Handler = unsafe extern "C" fn(c_int, *mut siginfo_t, *mut c_void);
 
@@ -19,8 +20,18 @@ static SAVED: OnceLock<(OwnedFd, Termios)> = OnceLock::new();
 pub struct RawMode(());
 
 impl RawMode {
+    /// A kernel's early messages may end in a bare line feed, so output is still translated.
+    pub fn for_console(input: OwnedFd) -> Option<Self> {
+        Self::enter(input, true)
+    }
+
+    /// The program's own terminal translates its output.
+    pub fn for_program(input: OwnedFd) -> Option<Self> {
+        Self::enter(input, false)
+    }
+
     /// Does nothing unless `input` is a terminal, and this process is not in its background.
-    pub fn enter(input: OwnedFd) -> Option<Self> {
+    fn enter(input: OwnedFd, translates_output: bool) -> Option<Self> {
         let saved = termios::tcgetattr(&input).ok()?;
         if is_in_background(&input) {
             return None;
@@ -30,7 +41,9 @@ impl RawMode {
 
         let mut raw = saved.clone();
         raw.make_raw();
-        raw.output_modes = saved.output_modes;
+        if translates_output {
+            raw.output_modes = saved.output_modes;
+        }
         raw.local_modes |= LocalModes::ISIG;
         raw.special_codes[SpecialCodeIndex::VINTR] = CONTROL_RIGHT_BRACKET;
         raw.special_codes[SpecialCodeIndex::VQUIT] = libc::_POSIX_VDISABLE;
@@ -44,6 +57,18 @@ impl Drop for RawMode {
     fn drop(&mut self) {
         restore();
     }
+}
+
+/// The size of the terminal that standard output is, or else of the one that standard input is.
+pub fn size() -> Option<TerminalSize> {
+    let size = termios::tcgetwinsize(io::stdout()).or_else(|_| termios::tcgetwinsize(io::stdin()));
+    let size = size
+        .ok()
+        .filter(|size| size.ws_row > 0 && size.ws_col > 0)?;
+    Some(TerminalSize {
+        rows: size.ws_row,
+        columns: size.ws_col,
+    })
 }
 
 /// Whether reading `terminal`, or changing its settings, would stop this process.
@@ -144,7 +169,7 @@ mod tests {
 
         let owner = || {
             confine(&[Role::Owner]).unwrap();
-            let _raw = RawMode::enter(terminal.try_clone().unwrap());
+            let _raw = RawMode::for_console(terminal.try_clone().unwrap());
             std::panic::resume_unwind(Box::new(settings()));
         };
         let panic = thread::scope(|scope| scope.spawn(owner).join());

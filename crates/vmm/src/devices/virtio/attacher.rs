@@ -8,7 +8,7 @@ use kvm_ioctls::VmFd;
 
 use super::core::VirtioCore;
 use super::device::Device;
-use super::mmio::{MmioInterrupt, MmioTransport};
+use super::mmio::{MmioInterrupt, MmioTransport, connect_backend};
 use crate::arch::x86::MmioSlot;
 use crate::config::Chipset;
 use crate::devices::event;
@@ -65,11 +65,18 @@ impl<'a> Attacher<'a> {
         let slot = MmioSlot::new(index.unwrap_or(self.next_slot), self.chipset);
         self.next_slot += 1;
 
-        let interrupt = Arc::new(MmioInterrupt::new(event::irqfd(self.vm, slot.irq)?)?);
+        let line = event::irqfd(self.vm, slot.irq)?;
+        let mut interrupt = MmioInterrupt::new(line)?;
+        let has_backend = device.backend_events().is_some();
+        if let Some(events) = device.backend_events() {
+            connect_backend(self.vm, slot, events)?;
+            interrupt.assume_used_buffers();
+        }
+        let interrupt = Arc::new(interrupt);
         let core = VirtioCore::new(device, self.memory.clone(), interrupt.clone())?;
         let core = Arc::new(core);
         let transport = MmioTransport::new(name.into(), slot, core.clone(), interrupt);
-        transport.connect(self.vm)?;
+        transport.connect(self.vm, has_backend)?;
         core.wake_at_end(&self.threads.lifecycle)?;
         let served = Arc::clone(&transport.core);
         self.threads
@@ -78,6 +85,11 @@ impl<'a> Attacher<'a> {
         self.transports.push(transport);
         self.set_handle(name, Arc::clone(&core));
         Ok(core)
+    }
+
+    /// For a device that needs a further thread.
+    pub fn threads(&mut self) -> &mut Threads {
+        self.threads
     }
 
     pub fn set_handle(&mut self, name: &str, handle: impl Any + Send + Sync) {

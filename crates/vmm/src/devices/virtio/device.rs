@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use ciborium::Value;
 use virtio_queue::Queue;
+use vmm_sys_util::eventfd::EventFd;
 
 use crate::memory::GuestRam;
 
@@ -43,8 +44,16 @@ pub enum Next {
     Idle,
 }
 
+/// The events by which the guest and another process reach each other, with no help of ours.
+pub struct BackendEvents {
+    /// The guest signals one for each queue.
+    pub kicks: Vec<EventFd>,
+    /// The process signals it when it has used buffers.
+    pub call: EventFd,
+}
+
 /// A device, without its transport. Only `process`, `flush` and `close` may block, and only on the
-/// host's disk.
+/// host's disk or on a backend.
 ///
 /// It returns each queue's buffers in the order in which it took them. So in a clone of a snapshot
 /// a new device can take those that were held once more, and most need no state of their own.
@@ -72,6 +81,11 @@ pub trait Device: Send {
     /// A descriptor that becomes readable when the host has work for the device. It must not
     /// change, and is watched for edges: the device has to remember what it leaves unread.
     fn host_side(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    /// The events to connect, if another process serves its queues.
+    fn backend_events(&self) -> Option<&BackendEvents> {
         None
     }
 

@@ -10,6 +10,7 @@ mod device;
 #[cfg(any(test, feature = "fuzzing"))]
 mod driver;
 pub mod entropy;
+pub mod fs;
 mod limiter;
 mod mmio;
 mod negotiation;
@@ -22,6 +23,6 @@ pub mod vsock;
 pub use self::core::{CoreState, VirtioCore};
 pub use attacher::{Attacher, Handles};
 pub use device::DriverFault;
-use device::{Device, Next, QUEUE_SIZE, has_feature, padded};
+use device::{BackendEvents, Device, Next, QUEUE_SIZE, has_feature, padded};
 pub use mmio::{MmioState, MmioTransport, Selectors};
 pub use negotiation::{NegotiationState, SavedQueue};

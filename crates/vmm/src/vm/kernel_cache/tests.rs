@@ -193,6 +193,7 @@ fn every_driver_of_a_machine_is_cached() {
     let config = Config::builder("")
         .drive(Drive::new("a", "a"))
         .interface(Interface::new("a", "a"))
+        .share(crate::Share::new("a"))
         .entropy(Entropy::default())
         .balloon(Balloon::default());
     for driver in config.machine.drivers() {

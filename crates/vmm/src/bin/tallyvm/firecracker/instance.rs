@@ -248,7 +248,7 @@ impl<'a> Instance<'a> {
         signals::prepare()?;
         let vm = builder.start().map_err(translate::blame)?;
         self.log_differences(&vm);
-        self._raw_mode = input.and_then(RawMode::enter);
+        self._raw_mode = input.and_then(RawMode::for_console);
         if vm.machine().drives.iter().any(needs_sync) {
             signals::catch();
         }

@@ -101,7 +101,7 @@ impl Measurement {
                 return Ok(REGRESSED);
             }
         }
-        if let Some(save) = &self.save {
+        if let Some(save) = self.save {
             save.write(|file| file.write_all(report.json().as_bytes()))?;
             if let Some(first) = report.events.first().filter(|it| it.counted_nothing) {
                 let event = &first.event;

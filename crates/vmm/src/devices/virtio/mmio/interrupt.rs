@@ -16,6 +16,8 @@ pub struct MmioInterrupt {
     pub acknowledgement: EventFd,
     unread: AtomicU32,
     unacknowledged: AtomicU32,
+    /// Reasons that every read of the status gives.
+    assumed: u32,
 }
 
 impl MmioInterrupt {
@@ -25,7 +27,13 @@ impl MmioInterrupt {
             acknowledgement: event::new()?,
             unread: AtomicU32::new(0),
             unacknowledged: AtomicU32::new(0),
+            assumed: 0,
         })
+    }
+
+    /// A backend raises the interrupt without telling us, so the driver must always look.
+    pub fn assume_used_buffers(&mut self) {
+        self.assumed = VIRTIO_MMIO_INT_VRING;
     }
 
     pub fn raise(&self, reason: u32) {
@@ -38,7 +46,7 @@ impl MmioInterrupt {
             self.unacknowledged.store(0, Ordering::SeqCst);
         }
         let new = self.unread.swap(0, Ordering::SeqCst);
-        self.unacknowledged.fetch_or(new, Ordering::SeqCst) | new
+        self.unacknowledged.fetch_or(new, Ordering::SeqCst) | new | self.assumed
     }
 
     /// The reasons that the driver has yet to read.

@@ -4,4 +4,4 @@ mod interrupt;
 mod transport;
 
 pub use interrupt::MmioInterrupt;
-pub use transport::{MmioState, MmioTransport, Selectors};
+pub use transport::{MmioState, MmioTransport, Selectors, connect_backend};

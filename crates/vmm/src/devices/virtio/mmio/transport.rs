@@ -11,13 +11,14 @@ use virtio_queue::{Queue, QueueT};
 use super::interrupt::MmioInterrupt;
 use crate::arch::x86::MmioSlot;
 use crate::devices::virtio::core::{CoreState, VirtioCore};
-use crate::devices::virtio::device::DriverFault;
+use crate::devices::virtio::device::{BackendEvents, DriverFault};
 use crate::devices::virtio::negotiation::Negotiation;
 use crate::error::{Context, Result};
 use crate::sys::lock;
 
 const MAGIC: u32 = u32::from_le_bytes(*b"virt");
 const VERSION: u32 = 2;
+const CONNECT: &str = "connect a device's notifications";
 
 pub struct MmioTransport {
     pub name: String,
@@ -61,16 +62,15 @@ impl MmioTransport {
     }
 
     /// Has KVM take the two writes that a running driver makes, so that they need no vCPU's help.
-    pub fn connect(&self, vm: &VmFd) -> Result<()> {
-        for (register, event) in [
-            (VIRTIO_MMIO_QUEUE_NOTIFY, &self.core.notification),
-            (VIRTIO_MMIO_INTERRUPT_ACK, &self.interrupt.acknowledgement),
-        ] {
-            let address = IoEventAddress::Mmio((self.slot.address + register).into());
-            vm.register_ioevent(event, &address, NoDatamatch)
-                .context("connect a device's notifications")?;
+    pub fn connect(&self, vm: &VmFd, has_backend: bool) -> Result<()> {
+        let connect = |register, event| {
+            vm.register_ioevent(event, &address_of(self.slot, register), NoDatamatch)
+                .context(CONNECT)
+        };
+        if !has_backend {
+            connect(VIRTIO_MMIO_QUEUE_NOTIFY, &self.core.notification)?;
         }
-        Ok(())
+        connect(VIRTIO_MMIO_INTERRUPT_ACK, &self.interrupt.acknowledgement)
     }
 
     pub fn read(&self, offset: u32, data: &mut [u8]) {
@@ -136,6 +136,20 @@ impl MmioTransport {
         }
         self.core.restore(&saved.core)
     }
+}
+
+/// Has KVM pass notifications and interrupts straight between the guest and a backend.
+pub fn connect_backend(vm: &VmFd, slot: MmioSlot, events: &BackendEvents) -> Result<()> {
+    let address = address_of(slot, VIRTIO_MMIO_QUEUE_NOTIFY);
+    for (queue, kick) in (0_u32..).zip(&events.kicks) {
+        vm.register_ioevent(kick, &address, queue)
+            .context(CONNECT)?;
+    }
+    vm.register_irqfd(&events.call, slot.irq).context(CONNECT)
+}
+
+fn address_of(slot: MmioSlot, register: u32) -> IoEventAddress {
+    IoEventAddress::Mmio((slot.address + register).into())
 }
 
 fn read_setup(negotiation: &Negotiation, selectors: Selectors, offset: u32) -> u32 {
