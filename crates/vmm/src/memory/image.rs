@@ -3,6 +3,8 @@
 use std::cmp::Reverse;
 use std::fs::File;
 use std::io;
+use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
 
 use super::backend::Backend;
 use super::region::Region;
@@ -25,16 +27,21 @@ pub struct Image {
 
 impl Image {
     /// A tmpfs fills a hole as soon as it is touched through a mapping, or sends `SIGBUS` if it has
-    /// no room. So there the holes are left out.
-    pub fn new(file: File) -> io::Result<Self> {
-        if rustix::fs::fstatfs(&file)?.f_type != libc::TMPFS_MAGIC {
+    /// no room. So there the holes are left out. `written` has the file's data, if that is known.
+    pub fn new(file: File, written: &[Range<u64>]) -> io::Result<Self> {
+        if !Self::is_on_tmpfs(&file)? {
             return Ok(Self {
                 mapped: (0..file.metadata()?.len()).into(),
                 copied: Extents::default(),
                 file,
             });
         }
-        let mut extents = Vec::from_iter(Extents::of_data(&file)?.iter());
+        let mut data = Extents::from_iter(written.iter().cloned());
+        // A copy of the file may have other holes.
+        if data.size() != file.metadata()?.blocks() * 512 {
+            data = Extents::of_data(&file)?;
+        }
+        let mut extents = Vec::from_iter(data.iter());
         extents.sort_by_key(|range| Reverse(range.end - range.start));
         let large = extents.partition_point(|range| range.end - range.start >= LARGE_EXTENT);
         let count = large.clamp(FEW_EXTENTS, MAX_EXTENTS).min(extents.len());
@@ -44,6 +51,10 @@ impl Image {
             mapped: extents.into_iter().collect(),
             copied: copied.into_iter().collect(),
         })
+    }
+
+    pub fn is_on_tmpfs(file: &File) -> io::Result<bool> {
+        Ok(rustix::fs::fstatfs(file)?.f_type == libc::TMPFS_MAGIC)
     }
 }
 

@@ -46,7 +46,7 @@ fn memory_of_any_size_is_aligned_for_huge_pages() {
 fn reading_a_clone_leaves_the_holes_of_a_file_on_a_tmpfs() {
     let file = on_tmpfs();
     let expected = scatter(&file);
-    let image = Image::new(file).unwrap();
+    let image = Image::new(file, &[]).unwrap();
     let blocks = || image.file.metadata().unwrap().blocks();
     let before = blocks();
     assert!(contents(&map(Some(0..SIZE), &image, false).unwrap()) == expected);
@@ -57,7 +57,7 @@ fn reading_a_clone_leaves_the_holes_of_a_file_on_a_tmpfs() {
 fn a_clones_discarded_pages_are_zeros_and_dirty_however_scattered() {
     for file in [on_tmpfs(), tempfile::tempfile().unwrap()] {
         let mut expected = scatter(&file);
-        let memory = map(Some(0..SIZE), &Image::new(file).unwrap(), true).unwrap();
+        let memory = map(Some(0..SIZE), &Image::new(file, &[]).unwrap(), true).unwrap();
         let region = memory.iter().next().unwrap();
         for page in (0..SIZE / PAGE).step_by(2).chain(1001..1100) {
             region.discard(page * PAGE..(page + 1) * PAGE);

@@ -6,11 +6,12 @@
 //! | page | holds |
 //! |---|---|
 //! | First | The stamp of the full snapshot. No diff has this page |
-//! | Second | The snapshot's own stamp, and then a record of the diffs that lead to it |
+//! | Second | The snapshot's own stamp, and then a record of the diffs that lead to it, or of its extents |
 //! | The rest | A ring of the stamps of those diffs, which shows if one has been left out |
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use serde::{Deserialize, Serialize};
@@ -43,6 +44,10 @@ pub struct Lineage {
     ancestors: Vec<Stamp>,
     /// How much of the guest's memory its file was given.
     pub data_size: u64,
+    /// For a full snapshot on a tmpfs, the few ranges that hold all of its data. Finding its holes
+    /// would double the cost of a restore.
+    #[serde(default)]
+    pub extents: Vec<Range<u64>>,
 }
 
 impl Lineage {
@@ -63,6 +68,7 @@ impl Lineage {
             position: self.position.saturating_add(1),
             ancestors: ancestors.take(remembered).copied().collect(),
             data_size: 0,
+            extents: Vec::new(),
         })
     }
 
@@ -76,7 +82,7 @@ impl Lineage {
         file.read_exact_at(&mut bytes, RECORD).ok()?;
         match ciborium::from_reader::<Self, _>(&bytes[..]) {
             Ok(lineage) if lineage.own == own => Some(lineage),
-            // A full snapshot has only the two stamps, and so has a diff of format 1.
+            // Most full snapshots have only the two stamps, and so has a diff of format 1.
             _ => Some(Self::without_record([stamp_at(file, FULL_STAMP), own])),
         }
     }
@@ -88,12 +94,17 @@ impl Lineage {
             position: 0,
             ancestors: Vec::new(),
             data_size: 0,
+            extents: Vec::new(),
         }
     }
 
     /// What the state file holds: the stamp of the full snapshot, and this one's.
     pub fn stamps(&self) -> [Stamp; 2] {
         [self.full, self.own]
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.position == 0
     }
 
     pub fn is_same_snapshot(&self, other: &Self) -> bool {
@@ -154,7 +165,7 @@ impl Lineage {
     /// The last write to a file. Without it the file is refused.
     pub fn seal(&self, file: &File) -> io::Result<()> {
         let mut bytes = self.own.to_vec();
-        if self.position > 0 {
+        if self.position > 0 || !self.extents.is_empty() {
             ciborium::into_writer(self, &mut bytes).map_err(io::Error::other)?;
         }
         bytes.resize(size_of::<Stamp>() + MAX_RECORD, 0);

@@ -1,6 +1,7 @@
 //! The memory file: the guest's memory as it is, with holes for the pages that are zero or, in a
 //! diff, unchanged.
 
+use std::cmp::Reverse;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
@@ -22,6 +23,7 @@ pub const WRITE: &str = "write the snapshot";
 pub const MODE: u32 = 0o600;
 
 const COPY_BUFFER: usize = 1 << 20;
+const KEPT_HOLES: usize = 12;
 
 /// Says why `file` is not the whole memory of the snapshot that has these stamps.
 pub fn check(file: &File, size: u64, stamps: [Stamp; 2]) -> Result<Lineage, String> {
@@ -100,6 +102,36 @@ impl<'a> Pages<'a> {
             file.write_all_at(run, *offset)?;
         }
         Ok(())
+    }
+
+    /// A few ranges that hold all the pages and the marks, so that a clone on a tmpfs needs few
+    /// mappings. There are none if they would take much more room than the pages.
+    pub fn few_extents(&self) -> Extents {
+        let data = Extents::from_iter(self.ranges().chain([SNAPSHOT_MARKS]));
+        let mut holes = data.gaps(0..self.file_size);
+        holes.sort_by_key(|hole| Reverse(hole.end - hole.start));
+        holes.truncate(KEPT_HOLES);
+        let joined = Extents::from(0..self.file_size).without(&Extents::from_iter(holes));
+        if joined.size() > data.size() + data.size() / 2 {
+            return Extents::default();
+        }
+        joined
+    }
+
+    /// Writes zeros wherever `extents` has none of the pages.
+    pub fn fill_holes(&self, extents: &Extents, file: &File) -> io::Result<()> {
+        let holes = extents.without(&self.ranges().collect());
+        for hole in holes.iter() {
+            for offset in hole.step_by(to_usize(PAGE)) {
+                file.write_all_at(&[0; 4096], offset)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn ranges(&self) -> impl Iterator<Item = Range<u64>> {
+        let runs = self.runs.iter();
+        runs.map(|(offset, run)| *offset..offset + run.len() as u64)
     }
 
     /// Has a full disk show before `file` is changed, where its file system can tell.

@@ -66,7 +66,7 @@ impl Snapshot {
             path: path.into(),
             machine: state.machine.clone(),
             state: Arc::new(state),
-            memory: Arc::new(input.explain(Image::new(memory))?),
+            memory: Arc::new(input.explain(Image::new(memory, &lineage.extents))?),
             lineage,
             advances_clock: false,
         })

@@ -8,7 +8,9 @@ use super::lineage::{self, Lineage};
 use super::memory_file::{self, Pages, WRITE};
 use super::target::SnapshotFile;
 use crate::error::{Context, Error, Result};
+use crate::memory::Image;
 use crate::output::{self, FileId, Target};
+use crate::sys::Extents;
 use crate::sys::signals::Deferred;
 
 pub struct Files<'a> {
@@ -117,11 +119,18 @@ impl<'a> Files<'a> {
         let Contents { pages, lineage, .. } = contents;
         let mut lineage = lineage.clone();
         lineage.data_size = pages.size();
+        let is_on_tmpfs = Image::is_on_tmpfs(self.memory.writer.file());
+        let mut extents = Extents::default();
+        if lineage.is_full() && self.memory.explain(is_on_tmpfs)? {
+            extents = pages.few_extents();
+            lineage.extents = extents.iter().collect();
+        }
         let fill = |file: &File| {
             if let Some((base, _)) = self.base.as_ref().filter(|_| !self.memory.is_in_place()) {
                 memory_file::copy(&memory_file::contents(base)?, base, file)?;
             }
             pages.write(file)?;
+            pages.fill_holes(&extents, file)?;
             lineage.mark(file)
         };
         let keeps_contents = self.base.is_some();
