@@ -61,8 +61,8 @@ pub struct Output {
     pub profile: Option<Profile>,
     /// An error for each [output file](Command::output) that the guest did not have.
     pub missing_outputs: Vec<Error>,
-    /// Whether the guest killed a process for lack of memory meanwhile, or the program failed after
-    /// it was refused memory, or room for the files that live there.
+    /// Whether the guest ran out of memory, which also holds its files. Either its kernel killed a
+    /// process, or the program failed after an allocation or a write was refused.
     pub ran_out_of_memory: bool,
 }
 

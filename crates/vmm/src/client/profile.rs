@@ -17,13 +17,14 @@ impl Profile {
         self.0.samples()
     }
 
-    /// How many more the guest's kernel had no room for. A lower frequency avoids that.
+    /// The number of further samples that were lost because the guest's buffer was full. A lower
+    /// frequency avoids that.
     pub fn lost(&self) -> u64 {
         self.0.lost()
     }
 
     /// How often the guest's kernel stopped sampling until its next tick, because samples came too
-    /// quickly. Nobody knows how many it did not take. A lower frequency avoids that.
+    /// quickly. The number of missed samples is unknown. A lower frequency avoids that.
     pub fn throttles(&self) -> usize {
         self.0.throttles()
     }

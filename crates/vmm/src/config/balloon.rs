@@ -15,11 +15,12 @@ const LONGEST_INTERVAL: Duration = Duration::from_secs(u16::MAX as u64);
 pub struct Balloon {
     /// How much of its memory the guest is asked to give up.
     pub target_mib: u32,
-    /// The guest may take memory back rather than run out.
+    /// Whether the guest may take memory back from the balloon when it would otherwise run out.
     pub deflate_on_oom: bool,
-    /// How often the guest is asked for its figures. Without this there are no statistics.
+    /// How often the guest is asked for its memory statistics. With `None` it is never asked.
     pub statistics_interval: Option<Duration>,
-    /// The guest also gives back, unasked, large blocks that fall free.
+    /// Whether the guest also reports large free blocks by itself, so that the host can reclaim
+    /// them.
     pub free_page_reporting: bool,
 }
 

@@ -126,8 +126,8 @@ impl ConfigBuilder {
         self
     }
 
-    /// Joins the guest's vsock to Unix sockets. A program's agent shares the device, and takes the
-    /// first call to the host's port 1024.
+    /// Connects the guest's vsock to Unix sockets. If the guest has the agent, tallyvm takes the
+    /// first connection to the host's port 1024 for itself.
     pub fn vsock(mut self, vsock: Vsock) -> Self {
         self.machine.vsock = Some(vsock);
         self

@@ -29,21 +29,21 @@ pub struct Drive {
     pub root: bool,
     /// On the root drive, the partition that holds that file system.
     pub partuuid: Option<String>,
-    /// Whether the guest can make its writes last.
+    /// Whether the guest can flush its writes to the host's disk.
     pub cache: Cache,
     /// Covers reads and writes together.
     pub limit: RateLimit,
 }
 
-/// What the guest is told of the host's page cache, which its writes go to.
+/// Whether the guest can flush a drive. Its writes go to the host's page cache either way.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[non_exhaustive]
 pub enum Cache {
-    /// That it has to be flushed. A flush completes after the host's `fdatasync` has. What the
+    /// The guest can flush, which calls `fdatasync` on the host. What the
     /// guest leaves unflushed is synced when the machine ends.
     #[default]
     Writeback,
-    /// Nothing, so the guest never flushes, and a crash of the host can lose any write.
+    /// The guest cannot flush, so a crash of the host can lose any write.
     Unsafe,
 }
 

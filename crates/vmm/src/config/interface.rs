@@ -24,15 +24,16 @@ pub struct Interface {
     pub mac: Option<MacAddress>,
     /// The MTU that the guest is told to use, from 68 up. The tap's own is left alone.
     pub mtu: Option<u16>,
-    /// What the guest is set up with by the agent, and so only with a [program](crate::ConfigBuilder::program).
+    /// The guest's IPv4 settings. The agent applies them, so the guest needs a
+    /// [program](crate::ConfigBuilder::program).
     pub ipv4: Option<Ipv4Settings>,
-    /// For frames to the guest.
+    /// The rate limit for frames to the guest.
     pub receive_limit: RateLimit,
-    /// For frames from the guest.
+    /// The rate limit for frames from the guest.
     pub transmit_limit: RateLimit,
 }
 
-/// A guest's place in an IPv4 network.
+/// A guest's IPv4 address and route.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct Ipv4Settings {

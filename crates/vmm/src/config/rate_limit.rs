@@ -15,9 +15,9 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct RateLimit {
-    /// A token is a byte.
+    /// Limits bytes. Each byte takes one token.
     pub bytes: Option<TokenBucket>,
-    /// A token is a request or a packet.
+    /// Limits operations. Each request or packet takes one token.
     pub operations: Option<TokenBucket>,
 }
 
@@ -25,7 +25,8 @@ pub struct RateLimit {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct TokenBucket {
-    /// The tokens that it holds. A larger request waits for a full bucket, and leaves a debt.
+    /// The tokens that it holds. A larger request waits for a full bucket, and later requests then
+    /// wait for the rest of its tokens.
     pub size: u64,
     /// How long it takes to fill from empty.
     pub refill_time: Duration,

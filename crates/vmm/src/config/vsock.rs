@@ -18,7 +18,8 @@ use crate::error::{Result, invalid};
 pub struct Vsock {
     /// The guest's address: 3, the default, or more. Machines may have the same one.
     pub guest_cid: u32,
-    /// Where the machine listens, from its start. The file outlasts it, and the next one replaces it.
+    /// Where the machine listens, from its start. The socket's file stays when the machine ends,
+    /// and the next machine replaces it.
     pub uds_path: PathBuf,
 }
 

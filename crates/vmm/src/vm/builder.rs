@@ -27,7 +27,7 @@ use crate::runtime::{Threads, placement};
 use crate::sandbox::{self, Role};
 use crate::snapshot::Snapshot;
 
-/// Connects a machine to its surroundings and starts it. [`Vm::builder`] and [`Vm::restore`] make
+/// Sets a machine's console and sandbox, and starts it. [`Vm::builder`] and [`Vm::restore`] make
 /// one.
 #[must_use]
 pub struct VmBuilder<'a> {

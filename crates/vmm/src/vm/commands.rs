@@ -12,7 +12,8 @@ use crate::error::{Error, Result};
 /// [program](crate::ConfigBuilder::program) or a [file](crate::ConfigBuilder::file), and waits for
 /// it to boot. Any number may be under way at once.
 impl Vm {
-    /// Runs a command to its end, and collects its output. Its process group is then killed.
+    /// Runs a command to its end, and collects its output. Whatever remains of its process group is
+    /// then killed.
     pub fn run(&self, command: &Command) -> Result<Output> {
         self.agent()?.run(command)
     }

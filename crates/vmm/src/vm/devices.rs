@@ -58,8 +58,8 @@ impl Vm {
         outcome
     }
 
-    /// Gives a drive each bucket that `limit` has, full. A bucket that is `None` stays as it is,
-    /// and one with a zero size or time is lifted.
+    /// Changes a drive's rate limit. Each bucket in `limit` replaces the drive's, and starts full.
+    /// A bucket that is `None` stays as it is, and one with a zero size or time removes that limit.
     pub fn update_drive_limit(&self, id: &str, limit: RateLimit) -> Result<()> {
         let drive = self.drive(id)?;
         drive.shared.update_limit(limit);
@@ -129,12 +129,13 @@ impl Vm {
         self.update_balloon(|balloon| balloon.resize(target_mib))
     }
 
-    /// The balloon's size and the guest's latest figures, if it has an interval for them.
+    /// The balloon's size, and the guest's latest memory statistics if the balloon collects them.
     pub fn balloon_statistics(&self) -> Result<BalloonStatistics> {
         self.balloon_device()?.inspect(BalloonDevice::statistics)
     }
 
-    /// Asks the guest for its figures now, and then at this interval. Statistics cannot be
+    /// Asks the guest for its memory statistics now, and then at this interval. Statistics cannot
+    /// be
     /// switched on or off this way.
     pub fn set_balloon_interval(&self, interval: Duration) -> Result<()> {
         self.update_balloon(|balloon| balloon.set_statistics_interval(interval))

@@ -57,7 +57,7 @@ impl Vm {
         self.threads.lifecycle.wait_timeout(timeout)
     }
 
-    /// Ends the machine at once, as pulling its plug would.
+    /// Ends the machine at once, without letting the guest shut down.
     pub fn stop(&self) {
         self.threads.lifecycle.end(Ok(Exit::Stopped));
     }

@@ -17,7 +17,7 @@ impl Drive {
 }
 
 impl Interface {
-    /// Checks the settings, and that this process can attach to the tap, which it lets go again.
+    /// Checks the settings, and that this process can attach to the tap. It detaches again.
     pub fn probe(&self) -> Result<()> {
         self.check()?;
         Tap::open(&self.tap).map(drop)
@@ -25,7 +25,7 @@ impl Interface {
 }
 
 impl Vsock {
-    /// Checks the values, and that this process can listen at the path, which it leaves free.
+    /// Checks the values, and that this process can listen at the path. It does not keep listening.
     pub fn probe(&self) -> Result<()> {
         self.check()?;
         VsockDevice::new(Some(self), false)?;

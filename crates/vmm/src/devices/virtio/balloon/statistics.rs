@@ -26,7 +26,7 @@ const NAMES: [&str; 16] = [
 /// The rest of a longer list is ignored.
 const MAX_ENTRIES: usize = 256;
 
-/// The state of the balloon. All but the target is the guest's word, and may be untrue.
+/// The state of the balloon. The guest reports all but the target itself, and can lie.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct BalloonStatistics {

@@ -16,8 +16,8 @@ pub struct DriveStatistics {
     pub flushes: u64,
     /// Requests that failed by the guest's fault, such as those past the disk's end.
     pub invalid_requests: u64,
-    /// Requests that failed on the host, as when its disk is full, and syncs of a file that the
-    /// drive has let go of.
+    /// Requests that failed on the host, as when its disk is full. A failed last sync of the
+    /// drive's file counts too.
     pub host_errors: u64,
     /// The `errno` of the last of those.
     pub last_host_error: Option<i32>,

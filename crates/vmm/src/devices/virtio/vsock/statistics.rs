@@ -6,7 +6,7 @@
 pub struct VsockStatistics {
     /// Connections begun, by either side.
     pub connections_opened: u64,
-    /// Those of them that are over.
+    /// Connections that have ended.
     pub connections_closed: u64,
     /// Packets to the guest.
     pub packets_to_guest: u64,
