@@ -65,6 +65,13 @@ fn stat_gives_no_wrong_count_in_silence() {
         );
         assert_eq!(sums[0], sh("seq 8000 | md5sum").output().trim_end());
 
+        // With nothing to save, the sandbox allows no other use of files.
+        let from_file = sh(&format!("seq 8000 > input; {stat} -r 3 -- md5sum < input"));
+        assert_eq!(
+            (from_file.code, &from_file.stderr),
+            (Some(0), &piped.stderr)
+        );
+
         let gate = format!("seq 8000 | {stat} --baseline base");
         let verdict = |ran: &Ran| ran.stdout.parse::<Value>().unwrap()["gate"]["passed"].clone();
         let denied = sh(&format!("{gate} --pmu-deny instructions -- md5sum"));

@@ -157,6 +157,8 @@ const OWNER: &[Rule] = &[
     // What kind of file a standard stream is, and its mode.
     Any(fstat),
     With(fcntl, 1, libc::F_GETFL),
+    // Giving another run the same input.
+    With(lseek, 0, libc::STDIN_FILENO),
     // Syncing the drives at the end.
     Any(fdatasync),
     // The keys of hash tables.
