@@ -223,15 +223,15 @@ fn bad_settings() {
             "cannot filter the events",
         ),
         ("--initrd absent", "cannot read the initrd absent"),
-        ("--out perf.data", "<PROGRAM>"),
+        ("--out perf.data", "<PROGRAM|--image"),
         ("--file absent -- true", "cannot copy in absent"),
-        ("--file other -- true", "not a regular file"),
+        ("--file /dev/null -- true", "not a regular file"),
         (
-            "--file vmlinux --file other/vmlinux -- true",
+            "--file /proc/self/cwd/vmlinux --file /proc/self/cwd/other/vmlinux -- true",
             "would both be",
         ),
         ("--out absent/perf.data -- true", "No such file"),
-        ("--out other -- true", "not a regular file"),
+        ("--out . -- true", "could overwrite the input"),
     ] {
         directory.refuses(arguments, 125, words);
     }
