@@ -31,10 +31,11 @@ pub fn without(mechanism: &str) -> &'static [&'static str] {
         "nmi_tracking" => &[
             "gave no backtrace",
             "the host lost its NMI",
+            "a host NMI took",
             "nmi/sampling.rs",
         ],
         "nmi_hypercall" => &["gave no backtrace"],
-        "demotion" => &["the host lost its NMI"],
+        "demotion" => &["the host lost its NMI", "a host NMI took"],
         "nmi_unblock" => &["nmi/blocking.rs"],
         "skid" => &["nmi/sweep.rs"],
         "pmi_drain" => &["NMI received for unknown reason", "the guest stalled"],

@@ -16,7 +16,7 @@ use crate::{Outcome, ensure};
 const NMIS: u64 = 1000;
 
 /// The guest's handler checks that it sees none of them.
-fn aim_at(guest: &str, routine: Routine, least_replays: u64) -> Result<Counts, String> {
+fn aim_at(guest: &str, routine: Routine, least_replays: u64) -> Result<(Counts, Duration), String> {
     let mut vm = start(routine);
     vm.wait_for_rounds(1)?;
     let skids_before = vm.counts().nmi.skids;
@@ -37,11 +37,11 @@ fn aim_at(guest: &str, routine: Routine, least_replays: u64) -> Result<Counts, S
         counts.replays >= least_replays,
         "too few met an armed guest",
     )?;
-    Ok(counts)
+    Ok((counts, delay))
 }
 
 pub fn at_a_guest_that_samples() -> Outcome {
-    let counts = aim_at("samples", sample, NMIS / 20)?;
+    let (counts, _) = aim_at("samples", sample, NMIS / 20)?;
     ensure(counts.direct_pmis >= NMIS, "the guest hardly sampled")
 }
 
@@ -86,7 +86,11 @@ pub fn at_a_guest_that_stays_in_its_handler_masked() -> Outcome {
 }
 
 pub fn at_a_guest_that_stays_in_its_handler() -> Outcome {
-    let counts = aim_at("stays in its handler", stay_in_the_handler, 1)?;
+    let (counts, delay) = aim_at("stays in its handler", stay_in_the_handler, 0)?;
+    // A blocked NMI waits for some other exit, which may come well before it counts as lost.
+    let is_prompt = delay < Duration::from_micros(100);
+    ensure(is_prompt, format!("a host NMI took {delay:?}"))?;
+    ensure(counts.replays >= 1, "too few met an armed guest")?;
     ensure(counts.demotions == 1, "the guest was not demoted once")
 }
 
