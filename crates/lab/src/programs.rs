@@ -1,5 +1,6 @@
 //! The programs that every simulated host has.
 
+use std::env;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -150,6 +151,15 @@ fn release_build() -> Result<&'static Path> {
     }
     let cargo = |arguments: &[&str]| {
         let mut cargo = Command::new(env!("CARGO"));
+        // Cargo sets these for the package that has called us. A build script that watches them
+        // would have everything linked again whenever another package calls.
+        for (name, _) in env::vars_os() {
+            let text = name.to_string_lossy();
+            let prefixes = ["CARGO_PKG_", "CARGO_MANIFEST_", "OUT_DIR"];
+            if prefixes.iter().any(|prefix| text.starts_with(prefix)) {
+                cargo.env_remove(&name);
+            }
+        }
         cargo.current_dir(checkout()).args(arguments).run()
     };
     let messages = step("building tallyvm", || {
