@@ -117,21 +117,31 @@ fn memory_goes_back(shell: &mut Shell, vm: &Vm) {
         });
         assert!(is_met, "{:?}", vm.balloon_statistics());
     };
-    let touch = "dd if=/dev/zero of=large bs=1M count=48 2> /dev/null; rm large; echo $?";
+    // It takes most of the free memory, so that the balloon cannot make do with untouched pages.
+    // It measures while the file exists, because a report of free pages may follow at once.
+    let mut touch = || {
+        let fill = "dd if=/dev/zero of=large bs=1M count=64 2> /dev/null; echo $?";
+        assert_eq!(shell.ask(fill), "0");
+        let touched = resident_mib();
+        assert_eq!(shell.ask("rm large; echo $?"), "0");
+        touched
+    };
     wait_for(&|balloon| balloon.actual_mib == 2);
 
     // Linux reports free pages two seconds after they fall free.
-    assert_eq!(shell.ask(touch), "0");
-    let touched = resident_mib();
+    let touched = touch();
     wait_for(&|_| resident_mib() + 24 < touched);
 
-    assert_eq!(shell.ask(touch), "0");
-    let touched = resident_mib();
+    let touched = touch();
     let total_mib = |balloon: BalloonStatistics| balloon.guest["total_memory"] >> 20;
     let before = total_mib(vm.balloon_statistics().unwrap());
     vm.resize_balloon(66).unwrap();
     wait_for(&|balloon| balloon.actual_mib == 66 && total_mib(balloon) == before - 64);
-    assert!(resident_mib() + 24 < touched);
+    assert!(
+        resident_mib() + 24 < touched,
+        "{} of {touched}",
+        resident_mib()
+    );
     vm.resize_balloon(2).unwrap();
     wait_for(&|balloon| balloon.actual_pages == 512 && total_mib(balloon) == before);
     assert_eq!(shell.ask("cmp busybox /proc/self/exe; echo $?"), "0");
