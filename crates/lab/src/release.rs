@@ -49,7 +49,7 @@ impl Lab {
         let tallyvm = checkout().join("crates/vmm");
         let text = format!(
             "[package]\nname = \"user\"\nedition = \"2024\"\n\n[dependencies]\n\
-             tallyvm = {{ path = {tallyvm:?} }}\ntiny_http = \"0.12\"\n"
+             tallyvm = {{ path = {tallyvm:?} }}\ntempfile = \"3\"\ntiny_http = \"0.12\"\n"
         );
         fs::write(&manifest, text)?;
         run_visibly(outside_cargo("build").arg("--manifest-path").arg(manifest))
