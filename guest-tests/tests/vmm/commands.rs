@@ -80,6 +80,7 @@ fn counting_guest() -> ConfigBuilder {
 
 /// The neighbour is a guest on the same CPU, which wakes thousands of times a second to count.
 #[test]
+#[ignore = "a sweep: `cargo lab check-all slow-tests` runs it"]
 fn counts_repeat_in_fresh_vms_and_in_clones_beside_a_noisy_neighbour() {
     on_host(Host::patched().cpus(1), || {
         let neighbour = start(counting_guest());

@@ -149,6 +149,7 @@ fn vms_that_run_stop_hang_or_fail_to_start_leave_nothing_behind() {
 }
 
 #[test]
+#[ignore = "a sweep: `cargo lab check-all slow-tests` runs it"]
 fn two_hundred_rounds_and_sixteen_vms_at_once_leave_nothing_behind() {
     let work = || {
         let original = start(shell_guest());

@@ -39,6 +39,7 @@ fn cold_and_warm(guest: ConfigBuilder, memory_mib: u64) -> [u64; 2] {
 }
 
 #[test]
+#[ignore = "it simulates the unpacking of a kernel: `cargo lab check-all slow-tests` runs it"]
 fn a_restore_costs_under_a_tenth_of_a_boot_of_the_distributions_kernel() {
     let host = Host::patched().cpus(1).lab_only();
     on_host(host.image(Image::DebianInstalled), || {

@@ -131,12 +131,14 @@ fn goes_on(mode: Mode, generations: u64) {
 }
 
 #[test]
+#[ignore = "a sweep of the modes: `cargo lab check-all slow-tests` runs it"]
 fn with_the_emulated_pmu() {
     // Here a PMI is pending for long enough that some pauses meet one.
     on_host(Host::emulated().cpus(1), || goes_on(Mode::Kvm, 32));
 }
 
 #[test]
+#[ignore = "a sweep of the modes: `cargo lab check-all slow-tests` runs it"]
 fn with_the_mediated_pmu() {
     on_host(Host::mediated().cpus(1), || goes_on(Mode::Kvm, 4));
 }
