@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+use std::sync::{Mutex, PoisonError};
 
 use rustix::fs::OFlags;
 
@@ -24,7 +25,8 @@ pub fn open_output(path: &Path) -> Result<File, Fault> {
 
 /// Writes whole lines, and drops whole lines when there is no room.
 pub struct Sink {
-    file: Box<dyn Write + Send>,
+    /// It is never locked. The mutex keeps the types that hold a sink `Sync`.
+    file: Mutex<Box<dyn Write + Send>>,
     /// The end of a line of which only the start fitted.
     unfinished: Vec<u8>,
 }
@@ -32,7 +34,7 @@ pub struct Sink {
 impl Sink {
     pub fn new(file: impl Write + Send + 'static) -> Self {
         Self {
-            file: Box::new(file),
+            file: Mutex::new(Box::new(file)),
             unfinished: Vec::new(),
         }
     }
@@ -53,7 +55,8 @@ impl Sink {
 
     fn write_some(&mut self) -> bool {
         !self.unfinished.is_empty() && {
-            let written = self.file.write(&self.unfinished).unwrap_or(0);
+            let file = self.file.get_mut().unwrap_or_else(PoisonError::into_inner);
+            let written = file.write(&self.unfinished).unwrap_or(0);
             self.unfinished.drain(..written);
             written > 0
         }

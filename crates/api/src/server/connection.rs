@@ -4,6 +4,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::mem;
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
+use std::sync::Mutex;
 use std::sync::mpsc::Receiver;
 
 use rustix::event::{PollFd, PollFlags};
@@ -21,7 +22,8 @@ pub struct Connection {
     /// The decoder may hold another request.
     is_undecoded: bool,
     /// The reply to the last request, while it is being worked out.
-    deferred: Option<Receiver<Reply>>,
+    /// The mutex only keeps the server `Sync`.
+    deferred: Option<Mutex<Receiver<Reply>>>,
     output: Vec<u8>,
     /// What [`awaited`](Self::awaited) asks for has happened.
     pub is_ready: bool,
@@ -48,7 +50,8 @@ impl Connection {
 
     /// Makes a deferred reply the output, if it has come.
     pub fn collect_reply(&mut self) {
-        if let Some(Ok(reply)) = self.deferred.as_ref().map(Receiver::try_recv) {
+        let receiver = self.deferred.as_mut().and_then(|it| it.get_mut().ok());
+        if let Some(reply) = receiver.and_then(|it| it.try_recv().ok()) {
             self.deferred = None;
             self.output = http::encode(reply, self.decoder.is_none());
         }
@@ -96,7 +99,7 @@ impl Connection {
                 match answer(&request) {
                     Answer::Now(reply) => (http::encode(reply, is_last), is_last),
                     Answer::Later(reply) => {
-                        self.deferred = Some(reply);
+                        self.deferred = Some(Mutex::new(reply));
                         (Vec::new(), is_last)
                     }
                 }

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-use crate::Request;
+use crate::{Reply, Request};
 pub use answer::Answer;
 use connection::Connection;
 
@@ -80,13 +80,18 @@ impl Server {
     }
 
     /// Does the pending I/O for each client, and calls `answer` for at most one request from each.
-    pub fn serve<A: Into<Answer>>(&mut self, mut answer: impl FnMut(&Request) -> A) {
+    pub fn serve(&mut self, mut answer: impl FnMut(&Request) -> Reply) {
+        self.serve_or_defer(|request| answer(request).into());
+    }
+
+    /// As [`serve`](Self::serve), but a reply may come later.
+    pub fn serve_or_defer(&mut self, mut answer: impl FnMut(&Request) -> Answer) {
         if std::mem::take(&mut self.has_caller) {
             self.accept();
         }
         let mut served = Vec::new();
         for mut connection in std::mem::take(&mut self.connections) {
-            match connection.take_turn(|request| answer(request).into()) {
+            match connection.take_turn(&mut answer) {
                 Ok(true) => served.push(connection),
                 Ok(false) => self.connections.push(connection),
                 // The client has gone.

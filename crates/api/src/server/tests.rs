@@ -140,7 +140,8 @@ fn a_deferred_reply_keeps_its_place_and_holds_up_no_other_client() {
     let (reply, later) = std::sync::mpsc::channel();
     let mut later = Some(later);
     rig.server.wait(None, None).unwrap();
-    rig.server.serve(|_| Answer::Later(later.take().unwrap()));
+    rig.server
+        .serve_or_defer(|_| Answer::Later(later.take().unwrap()));
 
     let other = rig.connect(GET);
     assert!(received(&other).0.ends_with("\"GET / 0\""));

@@ -126,7 +126,7 @@ fn run(flags: &Flags, instance: &mut Instance<'_>) -> Result<End, Fault> {
         match &mut server {
             Some(server) => {
                 server.wait(instance.events(), timeout)?;
-                server.serve(|request| instance.answer(request));
+                server.serve_or_defer(|request| instance.answer(request));
             }
             None => wait(&instance.events(), timeout)?,
         }
