@@ -10,11 +10,11 @@ use tallyvm_guest_tests::{Host, Ran, on_host, sh};
 
 use crate::amd;
 use crate::firecracker::wait_until;
+use crate::shell::USER;
 
-/// Root is exempt from some limits.
-const USER: u32 = 1234;
 const RUN: &str = "run --memory 96 --timeout 20s";
 
+/// It runs as an ordinary user, because root is exempt from some limits.
 fn limited(resource: Resource, limit: u64, arguments: &str) -> Ran {
     let mut command = Command::new("tallyvm");
     command.args(arguments.split(' ')).uid(USER);

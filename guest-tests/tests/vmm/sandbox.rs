@@ -13,9 +13,7 @@ use tallyvm_guest_tests::{Host, Ran, on_host, sh};
 
 use crate::amd;
 use crate::library::{ask, script, shell_guest, status_field};
-use crate::shell::make_initrd_of;
-
-const USER: u32 = 1234;
+use crate::shell::{USER, make_initrd_of};
 
 /// The names of the process's threads, each of which must be confined or not.
 fn threads(process: &Child, are_confined: bool) -> Vec<String> {

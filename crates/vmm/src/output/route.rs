@@ -6,8 +6,7 @@ use std::{fs, io};
 
 use rustix::io::Errno;
 
-/// As many as Linux follows.
-const MAX_LINKS: usize = 40;
+use super::target::MAX_LINKS;
 
 pub struct Route {
     /// Each name that is looked up on the way, with its directory's canonical path.
