@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 
 use crate::progress::step;
 use crate::tool::{self, Tool};
@@ -18,6 +18,8 @@ const SELFTESTS: [&str; 4] = [
     "pmu_counters_test",
     "pmu_passthrough_test",
 ];
+
+const OPTIONAL_SELFTESTS: [&str; 2] = ["meter_test", "watch_test"];
 
 /// How much of `pmu_counters_test` to run. The other selftests always run whole.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -99,13 +101,28 @@ impl Lab {
         Ok(own)
     }
 
+    /// The selftest of an optional series, as a static program.
+    pub fn optional_selftest(&self, name: &str) -> Result<PathBuf> {
+        let built = self.build_selftests(Variant::Patched, OPTIONAL_SELFTESTS)?;
+        let found = built.into_iter().find(|path| path.ends_with(name));
+        found.with_context(|| format!("no optional series has the selftest {name}"))
+    }
+
     /// The selftests as static programs. The core series leaves upstream's as they are.
     pub(crate) fn selftests(&self) -> Result<[PathBuf; 4]> {
-        let key = Variant::Core.series()?.add_to(self.linux_archive()?.key);
-        let key = key.with_all(SELFTESTS);
+        self.build_selftests(Variant::Core, SELFTESTS)
+    }
+
+    fn build_selftests<const N: usize>(
+        &self,
+        variant: Variant,
+        names: [&str; N],
+    ) -> Result<[PathBuf; N]> {
+        let key = variant.series()?.add_to(self.linux_archive()?.key);
+        let key = key.with_all(names);
         let entry = self.cache.entry("selftests", &key, |entry| {
             packages::require(&self.cache, packages::BUILD)?;
-            let source = self.linux_source(Variant::Core)?;
+            let source = self.linux_source(variant)?;
             let scratch = self.cache.scratch("selftests")?;
             let objects = scratch.path();
             let built = |name| objects.join("x86").join(name);
@@ -124,15 +141,15 @@ impl Lab {
                         objects.display()
                     ))
                     .arg("USERLDFLAGS=-static -s")
-                    .args(SELFTESTS.map(built))
+                    .args(names.map(built))
                     .run()
             })?;
-            for name in SELFTESTS {
+            for name in names {
                 fs::rename(built(name), entry.join(name))?;
             }
             Ok(())
         })?;
-        Ok(SELFTESTS.map(|name| entry.join(name)))
+        Ok(names.map(|name| entry.join(name)))
     }
 }
 
