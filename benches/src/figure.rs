@@ -169,6 +169,16 @@ impl Figure {
             values: spreads(&Vec::from_iter(runs)).collect(),
         }
     }
+
+    /// The median of each quantity.
+    pub fn median(&self) -> Sample {
+        Sample(
+            self.values
+                .iter()
+                .map(|(&quantity, spread)| (quantity, spread.median))
+                .collect(),
+        )
+    }
 }
 
 fn spreads(samples: &[Sample]) -> impl Iterator<Item = (Quantity, Spread)> + use<> {

@@ -10,12 +10,26 @@ use tallyvm_bench::results::{Outcome, Results};
 use tallyvm_guest_tests::{Host, Ran, on_host, sh};
 
 fn median(results: &Results, name: &str, mode: Mode, row: &str, quantity: Quantity) -> f64 {
+    median_in(results, name, mode, ("", row), quantity)
+}
+
+/// `table` is a part of its title.
+fn median_in(
+    results: &Results,
+    name: &str,
+    mode: Mode,
+    (table, row): (&str, &str),
+    quantity: Quantity,
+) -> f64 {
     let mut chosen = results.chosen().into_iter().map(|(_, it)| it);
     let measurement = chosen.find(|it| it.benchmark == name && it.mode == mode);
     let Outcome::Figures(figures) = &measurement.unwrap().outcome else {
         panic!("{measurement:?}");
     };
-    let figure = figures.iter().find(|it| it.row == row).expect(row);
+    let figure = figures
+        .iter()
+        .find(|it| it.table.contains(table) && it.row == row)
+        .expect(row);
     figure.values[&quantity].median
 }
 
@@ -92,4 +106,17 @@ fn perf_finds_the_call_trees_shares_and_profiles_nginx() {
         assert!((share - expected).abs() <= 2., "{report}");
     }
     assert!(of("nginx", "perf record", Quantity::MsrAccesses) > 0.);
+}
+
+#[test]
+fn watching_a_guest_stays_within_its_budget() {
+    let (report, results) = in_the_lab("observer");
+    for (mode, limit) in [(Mode::Emulated, 4500.), (Mode::PmuPassthrough, 1500.)] {
+        let added =
+            |table, row, quantity| median_in(&results, "observer", mode, (table, row), quantity);
+        let traced = added("tracing", "system call", Quantity::Instructions);
+        assert!((100.0..=limit).contains(&traced), "{report}");
+        let sampled = added("sampling", "arithmetic", Quantity::Percent);
+        assert!(sampled > 0. && sampled < 0.2, "{report}");
+    }
 }

@@ -349,3 +349,17 @@ fn passthrough_meets_its_targets_on_the_distro_host_with_ice_lake() {
 fn passthrough_meets_its_targets_on_the_distro_host_with_sapphire_rapids() {
     assert_targets_hold_on_the_distro_host("Sapphire", Host::sapphire_rapids, NO_ACCESSES);
 }
+
+#[test]
+fn the_meter_adds_two_exits_to_a_pmi_and_nothing_to_an_exit() {
+    let flags = ["--pmu-passthrough", "--pmu-passthrough --meter 2>/dev/null"];
+    let (bare_metal, [plain, metered]) = bare_metal_and_guests(Host::patched(), flags);
+    let modes = [
+        ("bare metal", bare_metal),
+        ("passthrough", plain),
+        ("metered", metered),
+    ];
+    report("The meter", &modes);
+    assert_eq!(to_one_decimal(metered.per_pmi(exits)), 4.0);
+    assert!(metered.exits.instructions * 100 <= plain.exits.instructions * 103);
+}

@@ -9,6 +9,7 @@ mod latency;
 mod lbr;
 mod msr;
 mod nginx;
+mod observer;
 mod pmi;
 mod published;
 mod rfc;
@@ -37,6 +38,7 @@ pub const ALL: &[&Benchmark] = &[
     &latency::BENCHMARK,
     &switch::BENCHMARK,
     &density::BENCHMARK,
+    &observer::BENCHMARK,
 ];
 
 /// One benchmark in one mode.

@@ -9,9 +9,11 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use crate::model::*;
-use crate::{Fault, Observer, Setting, Settings, Unsupported, json};
+use crate::{Fault, Meter, Observer, Setting, Settings, Unsupported, json};
 
 const MAX_SIZE: u64 = 1 << 20;
+/// The keys that the default [`Settings`] do not show.
+const OPTIONAL_KEYS: [&str; 2] = ["meter", "observer"];
 
 /// A config file, parsed into the requests that would do the same.
 #[derive(Debug)]
@@ -21,6 +23,8 @@ pub struct ConfigFile {
     pub settings: Vec<(String, Setting)>,
     /// Whether to observe the guest from its start, and how.
     pub observer: Option<Observer>,
+    /// Whether to meter the guest.
+    pub meter: Option<Meter>,
 }
 
 /// Firecracker ignores other top-level keys, so a file with `pmu` suits both.
@@ -35,6 +39,7 @@ struct Keys {
     logger: Option<Logger>,
     machine_config: Option<Machine>,
     memory_hotplug: Option<IgnoredAny>,
+    meter: Option<Meter>,
     metrics: Option<MetricsOutput>,
     mmds_config: Option<IgnoredAny>,
     network_interfaces: Option<Vec<Interface>>,
@@ -66,6 +71,7 @@ impl ConfigFile {
             text,
             settings: Vec::new(),
             observer: keys.observer,
+            meter: keys.meter,
         };
         let has_pmem = keys.pmem.is_some_and(|devices| !devices.is_empty());
         for (is_there, key, unsupported) in [
@@ -133,7 +139,8 @@ impl ConfigFile {
     fn unknown_keys(&self) -> Vec<String> {
         let known = serde_json::to_value(Settings::default()).unwrap_or_default();
         let members: json::Members = serde_json::from_str(&self.text).unwrap_or_default();
-        Vec::from_iter(members.into_keys().filter(|key| known.get(key).is_none()))
+        let is_known = |key: &str| known.get(key).is_some() || OPTIONAL_KEYS.contains(&key);
+        Vec::from_iter(members.into_keys().filter(|key| !is_known(key)))
     }
 
     fn repeated_ids(&self) -> BTreeSet<&str> {

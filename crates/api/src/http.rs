@@ -9,6 +9,7 @@ use crate::Fault;
 /// The request line and the headers together.
 pub const MAX_HEAD_SIZE: usize = 8192;
 const MAX_HEADERS: usize = 64;
+const PROMETHEUS_TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 pub const CONTINUE: &[u8] = b"HTTP/1.1 100 Continue\r\n\r\n";
 
@@ -65,7 +66,7 @@ impl Display for Request {
 }
 
 /// The reply to a request: `Ok(Some(_))` is sent as status 200, `Ok(None)` as 204, and `Err` as
-/// 400.
+/// 400. The body is JSON, except that a string in reply to `GET /metrics` is sent as plain text.
 pub type Reply = Result<Option<Value>, Fault>;
 
 pub fn encode(reply: Reply, is_last: bool) -> Vec<u8> {
@@ -77,11 +78,25 @@ pub fn encode(reply: Reply, is_last: bool) -> Vec<u8> {
             Some(json!({ "fault_message": fault.to_string() })),
         ),
     };
+    let content = body.map(|body| ("application/json", body.to_string()));
+    message(status, content, is_last)
+}
+
+pub fn encode_for(request: &Request, reply: Reply) -> Vec<u8> {
+    match reply {
+        Ok(Some(Value::String(text))) if request.steps().eq(["metrics"]) => {
+            message("200 OK", Some((PROMETHEUS_TEXT, text)), request.is_last)
+        }
+        reply => encode(reply, request.is_last),
+    }
+}
+
+/// `content` is a media type and a body.
+fn message(status: &str, content: Option<(&str, String)>, is_last: bool) -> Vec<u8> {
     let connection = if is_last { "close" } else { "keep-alive" };
-    let content = body.map_or("\r\n".into(), |body| {
-        let body = body.to_string();
+    let content = content.map_or("\r\n".into(), |(kind, body)| {
         let length = body.len();
-        format!("Content-Type: application/json\r\nContent-Length: {length}\r\n\r\n{body}")
+        format!("Content-Type: {kind}\r\nContent-Length: {length}\r\n\r\n{body}")
     });
     format!("HTTP/1.1 {status}\r\nServer: tallyvm\r\nConnection: {connection}\r\n{content}").into()
 }

@@ -4,6 +4,13 @@
 pub trait Memory {
     /// Fills `bytes` from `address` on. Returns false if there is no memory there.
     fn read(&self, address: u64, bytes: &mut [u8]) -> bool;
+
+    /// Reads a little-endian word. Each system call takes some, so this is worth making quick.
+    fn read_word(&self, address: u64) -> Option<u64> {
+        let mut bytes = [0; 8];
+        let is_there = self.read(address, &mut bytes);
+        is_there.then(|| u64::from_le_bytes(bytes))
+    }
 }
 
 /// One look at a vCPU.
@@ -42,7 +49,10 @@ pub enum Activity {
     /// A sample found it in ring 3.
     User,
     /// A sample found it in another ring.
-    Kernel,
+    Kernel {
+        /// RIP.
+        address: u64,
+    },
     /// A sample found it halted.
     Idle,
 }

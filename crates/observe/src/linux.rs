@@ -1,5 +1,6 @@
 //! What is known of Linux: its system calls, and how it starts a program.
 
+use memchr::memmem;
 use syscalls::x86_64::Sysno;
 
 use crate::paging::{AddressSpace, PAGE};
@@ -9,6 +10,10 @@ const STACKS: std::ops::Range<u64> = 0x7ffb_0000_0000..0x7fff_ffff_f000;
 /// How far above a stack pointer the stack's top is looked for.
 const MAX_STACK_PAGES: usize = 512;
 const MAX_PATH: usize = 256;
+/// A program that starts itself again gives this path, which says nothing.
+const OWN_PATH: &str = "/proc/self/exe";
+/// How far below the stack's top its first argument is looked for.
+const MAX_ARGUMENT_PAGES: u64 = 8;
 /// Linux refuses more.
 const MAX_VECTORS: u64 = 1024;
 /// Linux moves no more in one call.
@@ -25,6 +30,7 @@ pub enum Effect {
     None,
     /// It may make an address space, in the place of one that has ended.
     NewAddressSpace,
+    NewThread,
     /// It makes a child that runs in its parent's address space until it starts a program or exits.
     LendAddressSpace,
     SetFsBase(u64),
@@ -46,6 +52,33 @@ pub struct Transfer {
     pub descriptor: u32,
     /// It is `None` if it is in a page that is not in memory.
     pub bytes: Option<u64>,
+}
+
+impl Effect {
+    /// Whether a thread may come, go or get other registers by it.
+    pub fn changes_threads(self) -> bool {
+        matches!(
+            self,
+            Self::NewAddressSpace
+                | Self::NewThread
+                | Self::LendAddressSpace
+                | Self::SetFsBase(_)
+                | Self::EndThread
+                | Self::EndProcess
+        )
+    }
+}
+
+/// The numbers of the system calls that cannot be [recorded late](crate::Observer::record_late).
+/// They have arguments in memory, or change which processes and threads there are.
+pub fn urgent_syscalls() -> impl Iterator<Item = u32> {
+    use Sysno::*;
+    let reads = [readv, preadv, preadv2, recvmsg];
+    let writes = [writev, pwritev, pwritev2, sendmsg];
+    let starts = [fork, vfork, clone, clone3, execve, execveat];
+    let others = [arch_prctl, prctl, exit, exit_group];
+    let all = reads.into_iter().chain(writes).chain(starts).chain(others);
+    all.map(|call| call.id().cast_unsigned())
 }
 
 /// Linux ignores the upper half of a number or a descriptor.
@@ -105,7 +138,7 @@ pub fn effect(space: &AddressSpace<'_>, number: u32, arguments: &[u64; 6]) -> Ef
 
 fn effect_of_clone(flags: u64) -> Effect {
     if flags & CLONE_THREAD != 0 {
-        Effect::None
+        Effect::NewThread
     } else if flags & CLONE_VM != 0 {
         Effect::LendAddressSpace
     } else {
@@ -126,18 +159,52 @@ fn vector_bytes(space: &AddressSpace<'_>, address: u64, count: u64) -> Option<u6
     Some(lengths.fold(0, u64::saturating_add))
 }
 
-/// The path that was given to the `execve` from which this address space descends. Linux leaves it
-/// at the very top of the first thread's stack, under a word of zeroes.
+/// What a process was started as.
+#[derive(Debug)]
+pub struct Program {
+    /// What was given to `execve`.
+    pub path: String,
+    pub name: String,
+}
+
+/// The program of the `execve` from which this address space descends. Linux leaves the path at the
+/// very top of the first thread's stack, under a word of zeroes.
 ///
 /// The call itself is no help: it is made in another address space, perhaps before anybody watched.
-pub fn program_path(space: &AddressSpace<'_>, stack_pointer: u64) -> Option<String> {
+pub fn program(space: &AddressSpace<'_>, stack_pointer: u64) -> Option<Program> {
     if !STACKS.contains(&stack_pointer) {
         return None;
     }
     let page_ends = (stack_pointer / PAGE + 1..=STACKS.end / PAGE).map(|page| page * PAGE);
     let tops = page_ends.take(MAX_STACK_PAGES);
-    tops.filter(|&top| space.translate(top).is_none())
-        .find_map(|top| path_under(space, top))
+    let mut tops = tops.filter(|&top| space.translate(top).is_none());
+    let (top, path) = tops.find_map(|top| Some((top, path_under(space, top)?)))?;
+    let argument = (path == OWN_PATH).then(|| first_argument(space, top));
+    let name = argument.flatten().unwrap_or_else(|| path.clone());
+    let name = name.rsplit('/').next()?.to_owned();
+    Some(Program { path, name })
+}
+
+/// The same for a process whose stack pointer is not known.
+pub fn program_of_any_thread(space: &AddressSpace<'_>) -> Option<Program> {
+    program(space, space.last_page_up_to(STACKS.end - 1)?)
+}
+
+/// Below the arguments Linux leaves a gap of random size, and then the platform's name.
+fn first_argument(space: &AddressSpace<'_>, top: u64) -> Option<String> {
+    const PLATFORM_AND_GAP: &[u8] = b"x86_64\0\0";
+    let mut bytes = Vec::new();
+    for page in (1..=MAX_ARGUMENT_PAGES).rev() {
+        // A page of the gap may never have been touched.
+        let mut content = [0; 4096];
+        space.read(top - page * PAGE, &mut content);
+        bytes.extend(content);
+    }
+    let gap = memmem::rfind(&bytes, PLATFORM_AND_GAP)? + PLATFORM_AND_GAP.len();
+    let argument = bytes[gap..]
+        .split(|&byte| byte == 0)
+        .find(|it| !it.is_empty())?;
+    Some(printable(&argument[..argument.len().min(MAX_PATH)]))
 }
 
 fn path_under(space: &AddressSpace<'_>, top: u64) -> Option<String> {
@@ -167,7 +234,7 @@ pub fn thread_name(space: &AddressSpace<'_>, address: u64) -> Option<String> {
     Some(printable(&name))
 }
 
-fn printable(bytes: &[u8]) -> String {
+pub fn printable(bytes: &[u8]) -> String {
     let show = |character: char| match character {
         '\'' | '"' => character.to_string(),
         _ => character.escape_debug().to_string(),

@@ -23,14 +23,15 @@ pub struct AddressSpace<'a> {
 #[derive(Debug)]
 pub struct Witnesses(Vec<(u64, u64)>);
 
-fn read_word(memory: &dyn Memory, address: u64) -> Option<u64> {
-    let mut bytes = [0; 8];
-    let is_there = memory.read(address, &mut bytes);
-    is_there.then(|| u64::from_le_bytes(bytes))
+/// The address of the root page table that `cr3` names.
+pub fn root_of(cr3: u64) -> u64 {
+    cr3 & FRAME
 }
 
 fn read_entry(memory: &dyn Memory, table: u64, index: u64) -> Option<u64> {
-    read_word(memory, table + 8 * index).filter(|entry| entry & PRESENT != 0)
+    memory
+        .read_word(table + 8 * index)
+        .filter(|entry| entry & PRESENT != 0)
 }
 
 /// Fills `bytes` from `address` on, as a vCPU with these registers sees it. Returns false if a page
@@ -50,7 +51,7 @@ impl<'a> AddressSpace<'a> {
     pub fn new(memory: &'a dyn Memory, registers: &Registers) -> Self {
         Self {
             memory,
-            root: registers.cr3 & FRAME,
+            root: root_of(registers.cr3),
             levels: if registers.has_five_levels { 5 } else { 4 },
         }
     }
@@ -66,6 +67,25 @@ impl<'a> AddressSpace<'a> {
             }
         }
         None
+    }
+
+    /// The highest page at or below `address` that the tables lead to without a step back.
+    pub fn last_page_up_to(&self, mut address: u64) -> Option<u64> {
+        let mut table = self.root;
+        for level in (0..self.levels).rev() {
+            let size = PAGE << (9 * level);
+            let first = address / size % ENTRIES;
+            let present = |index| Some((index, read_entry(self.memory, table, index)?));
+            let (index, entry) = (0..=first).rev().find_map(present)?;
+            if index < first {
+                address = (address - (first - index) * size) | (size - 1);
+            }
+            if entry & LARGE != 0 {
+                break;
+            }
+            table = entry & FRAME;
+        }
+        Some(address - address % PAGE)
     }
 
     /// Gives `None` if a page is not in memory at the moment.

@@ -13,6 +13,8 @@ pub struct Report {
     pub is_linux: bool,
     /// Whether system calls were traced. If not, only processes that a sample met are listed.
     pub traces_syscalls: bool,
+    /// Whether the kernel's table of symbols was found. If not, no function is listed.
+    pub has_kernel_names: bool,
     /// For how long the guest has been observed.
     pub elapsed_ns: u64,
     /// The time between two samples of one vCPU.
@@ -21,10 +23,14 @@ pub struct Report {
     pub idle_samples: u64,
     /// The samples that belong to no process: those of the kernel's own threads, and of the boot.
     pub other_samples: u64,
+    /// Those of them that fell in each function of the kernel.
+    pub other_functions: BTreeMap<String, u64>,
     /// How many ended processes have been dropped to make room for new ones.
     pub dropped_processes: u64,
     /// How many system calls and samples were of a process for which there was no room.
     pub dropped_events: u64,
+    /// How many switches of address space found the VMM's ring full.
+    pub dropped_switches: u64,
     /// The processes in the order in which they were first seen, ended ones included.
     pub processes: Vec<Process>,
 }
@@ -35,7 +41,8 @@ pub struct Report {
 pub struct Process {
     /// Counts up from 1. It has nothing to do with the guest's own process IDs.
     pub id: u64,
-    /// The last part of `path`, unless its first thread has been seen to rename itself.
+    /// The last part of `path`, or of its first argument if that is `/proc/self/exe`, unless its first
+    /// thread has been seen to rename itself.
     pub name: Option<String>,
     /// The path that was given to `execve`, with anything unprintable escaped.
     pub path: Option<String>,
@@ -49,6 +56,11 @@ pub struct Process {
     pub user_samples: u64,
     /// The samples that found one of its threads in the kernel.
     pub kernel_samples: u64,
+    /// Those of them that fell in each function. `[modules]` stands for all outside the kernel's image.
+    pub kernel_functions: BTreeMap<String, u64>,
+    /// How often a vCPU has changed to it from another address space since it was first seen, if the
+    /// VMM can tell.
+    pub switches: Option<u64>,
     /// How many system calls it has made.
     pub syscall_count: u64,
     /// The same by name, or by number where that has none.
@@ -101,7 +113,8 @@ pub struct Descriptor {
 impl Report {
     /// Whether anything is missing for lack of room.
     pub fn is_partial(&self) -> bool {
-        let has_dropped = self.dropped_processes > 0 || self.dropped_events > 0;
+        let has_dropped =
+            self.dropped_processes > 0 || self.dropped_events > 0 || self.dropped_switches > 0;
         has_dropped || self.processes.iter().any(|process| process.is_partial)
     }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::event::Registers;
-use crate::linux::{self, Effect, Transfer};
+use crate::linux::{self, Effect, Program, Transfer};
 use crate::paging::{AddressSpace, Witnesses};
 use crate::report::{Descriptor, Process, Thread};
 use crate::threads::{Key, Tally, Threads};
@@ -18,7 +18,10 @@ pub struct Tracked {
     pub id: u64,
     pub root: u64,
     pub witnesses: Witnesses,
-    pub path: Option<String>,
+    /// Whether the kernel has a root of its own for it, in the page before.
+    pub is_isolated: bool,
+    pub switches: u64,
+    pub program: Option<Program>,
     /// What its first thread has renamed itself to.
     own_name: Option<String>,
     pub was_in_user_mode: bool,
@@ -47,7 +50,9 @@ impl Tracked {
             id,
             root,
             witnesses,
-            path: None,
+            is_isolated: false,
+            switches: 0,
+            program: None,
             own_name: None,
             was_in_user_mode: false,
             ended_by: None,
@@ -78,6 +83,10 @@ impl Tracked {
         key != ended_by && self.threads.live.contains_key(&key)
     }
 
+    pub fn is_ending(&self) -> bool {
+        self.ended_by.is_some()
+    }
+
     pub fn has_thread(&self, fs_base: u64) -> bool {
         self.threads.live.contains_key(&Key::FsBase(fs_base))
     }
@@ -86,8 +95,8 @@ impl Tracked {
     pub fn meet_in_user_mode(&mut self, sighting: &Sighting<'_>) -> Key {
         let key = self.threads.key(sighting.registers);
         let is_new = !self.was_in_user_mode || !self.threads.live.contains_key(&key);
-        if is_new && self.path.is_none() && sighting.has_room {
-            self.path = linux::program_path(&sighting.space, sighting.registers.stack_pointer);
+        if is_new && self.program.is_none() && sighting.has_room {
+            self.program = linux::program(&sighting.space, sighting.registers.stack_pointer);
         }
         self.was_in_user_mode = true;
         self.meet(sighting)
@@ -129,7 +138,7 @@ impl Tracked {
 
     pub fn apply(&mut self, sighting: &Sighting<'_>, key: Key, effect: Effect) {
         match effect {
-            Effect::None | Effect::NewAddressSpace => {}
+            Effect::None | Effect::NewAddressSpace | Effect::NewThread => {}
             Effect::LendAddressSpace => {
                 if let Some(thread) = self.threads.live.get_mut(&key) {
                     thread.loans += 1;
@@ -140,7 +149,7 @@ impl Tracked {
             Effect::SetName(address) => {
                 // Only the first thread's stack has the path.
                 let stack_pointer = sighting.registers.stack_pointer;
-                if linux::program_path(&sighting.space, stack_pointer).is_some() {
+                if linux::program(&sighting.space, stack_pointer).is_some() {
                     self.own_name = linux::thread_name(&sighting.space, address);
                 }
             }
@@ -208,17 +217,19 @@ impl Tracked {
         let mut threads = Vec::from_iter(live.chain(ended));
         threads.sort_by_key(|thread| thread.id);
 
-        let name = self.path.as_ref().and_then(|path| path.rsplit('/').next());
+        let program = self.program.as_ref();
         let syscalls = self.syscalls.iter();
         Process {
             id: self.id,
-            name: self.own_name.clone().or(name.map(String::from)),
-            path: self.path.clone(),
+            name: self.own_name.clone().or(program.map(|it| it.name.clone())),
+            path: program.map(|it| it.path.clone()),
             root: self.root,
             has_ended,
             is_partial: self.is_partial || self.threads.has_dropped_any(),
             user_samples: self.user_samples,
             kernel_samples: self.kernel_samples,
+            kernel_functions: BTreeMap::new(),
+            switches: None,
             syscall_count: self.syscall_count,
             syscalls: syscalls.map(|(&it, &count)| (name_of(it), count)).collect(),
             threads,

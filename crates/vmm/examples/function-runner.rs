@@ -3,7 +3,9 @@
 //! `function-runner KERNEL PORT PROGRAM [ARGS...]`
 //!
 //! Each request gets its own clone of a warm snapshot. Its body is the program's input, and the
-//! reply has the program's output, with the user-mode instructions in `X-Instructions`.
+//! reply has the program's output, with the user-mode instructions in `X-Instructions`. The guest
+//! reports those itself. Where the host can meter it, `X-Metered-Instructions` and `X-Metered-Cycles`
+//! have all that the clone ran, which it cannot forge.
 
 use std::error::Error;
 use std::io::Read;
@@ -51,7 +53,12 @@ fn serve(arguments: &[String]) -> Result<()> {
 
 /// Boots a guest, and runs the program once so that the snapshot has its pages and its counter set up.
 fn warm_up(kernel: &str, program: &str, command: &Command) -> Result<Snapshot> {
-    let pmu = pmu::Request::new(pmu::Mode::Passthrough);
+    let mut pmu = pmu::Request::new(pmu::Mode::Passthrough);
+    pmu.meter = true;
+    if let Err(refusal) = tallyvm::probe(&pmu) {
+        eprintln!("function-runner: going without the meter: {refusal}");
+        pmu.meter = false;
+    }
     let config = Config::builder(kernel).pmu(pmu).program(program).build()?;
     let vm = Vm::builder(&config).start()?;
     vm.wait_ready()?;
@@ -79,13 +86,21 @@ fn invoke(snapshot: &Snapshot, command: &Command, request: &mut Request) -> Resu
         result => result?,
     };
     let count = output.count(EVENT).ok_or("the guest had no counter free")?;
-    let header = Header::from_bytes("X-Instructions", count.to_string()).or(Err("bad header"))?;
-    let reply = if output.status.success() {
+    let mut counts = vec![("X-Instructions", count)];
+    vm.pause()?;
+    if let Some(own) = vm.metered_since_start()? {
+        counts.push(("X-Metered-Instructions", own.instructions));
+        counts.push(("X-Metered-Cycles", own.cycles));
+    }
+    let mut reply = if output.status.success() {
         Response::from_data(output.stdout)
     } else {
         Response::from_data(output.stderr).with_status_code(500)
     };
-    Ok(reply.with_header(header).boxed())
+    for (name, count) in counts {
+        reply.add_header(Header::from_bytes(name, count.to_string()).or(Err("bad header"))?);
+    }
+    Ok(reply.boxed())
 }
 
 fn failure(status: u16, message: &str) -> ResponseBox {

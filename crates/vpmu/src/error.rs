@@ -5,7 +5,7 @@ use std::io;
 use tallyvm_events::Processor;
 
 use crate::nmi::host::Verdict;
-use crate::{Counters, Event, Filter, NoLbr, Series};
+use crate::{Counters, Event, Filter, NoLbr, NoMeter, Series};
 
 /// Why this host cannot meet a request. The message has the form `cause; remedy`. It names no
 /// command-line flag or configuration key, so that each program can add its own.
@@ -181,6 +181,9 @@ pub enum Refusal {
          host from Ice Lake on whose kernel has the series `topdown`"
     )]
     NoTopdown,
+    /// The guest cannot be metered.
+    #[error("the guest cannot be metered: {0}")]
+    NoMeter(NoMeter),
 }
 
 fn advice(unknown: &Event) -> String {
@@ -223,6 +226,15 @@ pub enum Error {
         /// KVM's answer.
         source: io::Error,
     },
+    /// A call to perf for the meter failed.
+    #[error("perf failed to meter the guest")]
+    Meter(#[source] io::Error),
+    /// perf has had no counter for the meter at some time, so the totals are unknown.
+    #[error(
+        "the meter has missed some of the guest's work, for lack of a counter; stop the host's \
+         other pinned perf events, and keep the vCPUs on cores of one kind"
+    )]
+    MeterInterrupted,
 }
 
 impl Error {

@@ -12,6 +12,8 @@ pub(crate) struct Evidence {
     pub flags: u32,
     /// The names of a vCPU's statistics, if they could be read.
     pub statistics: Option<Vec<String>>,
+    /// Whether KVM has the capability of the series `watch`, which has no statistic.
+    pub has_watch: bool,
 }
 
 impl Evidence {
@@ -19,6 +21,7 @@ impl Evidence {
         Self {
             flags: uapi::supported_flags(kvm),
             statistics: crate::statistics::names(kvm),
+            has_watch: kvm.check_extension_raw(uapi::KVM_CAP_X86_WATCH.into()) > 0,
         }
     }
 
@@ -47,6 +50,9 @@ impl Evidence {
             Series::Topdown => self.statistic("pmu_topdown_loads"),
             Series::ArchLbr => self.statistic("lbr_freezes"),
             Series::FastSelectors => self.statistic("pmu_fast_selectors"),
+            Series::Meter => self.statistic(crate::meter::INSTRUCTIONS),
+            Series::Watch if self.has_watch => Presence::Present,
+            Series::Watch => Presence::Absent,
         }
     }
 
@@ -86,7 +92,11 @@ mod tests {
     /// A letter for each series, in the order of [`Series::ALL`].
     fn judge(flags: u32, statistics: Option<&str>) -> String {
         let statistics = statistics.map(|names| names.split(' ').map(String::from).collect());
-        let evidence = Evidence { flags, statistics };
+        let evidence = Evidence {
+            flags,
+            statistics,
+            has_watch: false,
+        };
         let letter = |&series| match evidence.presence(series) {
             Presence::Present => 'y',
             Presence::Absent => 'n',
@@ -97,33 +107,34 @@ mod tests {
 
     #[test]
     fn each_series_shows_by_its_own_sign() {
-        assert_eq!(judge(0, Some("exits")), "nnnnnnnnnnnn");
-        assert_eq!(judge(0x79, Some("pmu_loads")), "yynnnnnnnnnn");
+        assert_eq!(judge(0, Some("exits")), "nnnnnnnnnnnnnn");
+        assert_eq!(judge(0x79, Some("pmu_loads")), "yynnnnnnnnnnnn");
         for (statistic, expected) in [
-            ("pmu_loads", "ynnnnnnnnnnn"),
-            ("pmu_arms", "ynynnnnnnnnn"),
-            ("lbr_loads", "ynnynnnnnnnn"),
-            ("pmu_shortcuts", "ynnnynnnnnnn"),
-            ("nmi_skids", "ynnnnynnnnnn"),
-            ("pmu_auto_unmasks", "ynnnnnnynnnn"),
-            ("nmi_bad_lvtpcs", "ynnnnnnnynnn"),
-            ("pmu_topdown_loads", "ynnnnnnnnynn"),
-            ("lbr_freezes", "ynnnnnnnnnyn"),
-            ("pmu_fast_selectors", "ynnnnnnnnnny"),
+            ("pmu_loads", "ynnnnnnnnnnnnn"),
+            ("pmu_arms", "ynynnnnnnnnnnn"),
+            ("lbr_loads", "ynnynnnnnnnnnn"),
+            ("pmu_shortcuts", "ynnnynnnnnnnnn"),
+            ("nmi_skids", "ynnnnynnnnnnnn"),
+            ("pmu_auto_unmasks", "ynnnnnnynnnnnn"),
+            ("nmi_bad_lvtpcs", "ynnnnnnnynnnnn"),
+            ("pmu_topdown_loads", "ynnnnnnnnynnnn"),
+            ("lbr_freezes", "ynnnnnnnnnynnn"),
+            ("pmu_fast_selectors", "ynnnnnnnnnnynn"),
+            ("metered_instructions", "ynnnnnnnnnnnyn"),
         ] {
             assert_eq!(judge(CORE, Some(statistic)), expected);
         }
         let all = format!("{UNDIVIDED} pmu_shortcuts nmi_shortcuts");
-        assert_eq!(judge(0xff, Some(&all)), "yyyyyyynnnnn");
+        assert_eq!(judge(0xff, Some(&all)), "yyyyyyynnnnnnn");
     }
 
     #[test]
     fn nothing_is_claimed_that_the_kernel_does_not_show() {
-        assert_eq!(judge(0xff, Some(UNDIVIDED)), "yyyy?y?nnnnn");
-        assert_eq!(judge(0, Some(UNDIVIDED)), "y?yy?y?nnnnn");
-        assert_eq!(judge(0, Some("pmu_loads")), "y?nnnnnnnnnn");
-        assert_eq!(judge(CORE, None), "yn??????????");
+        assert_eq!(judge(0xff, Some(UNDIVIDED)), "yyyy?y?nnnnnnn");
+        assert_eq!(judge(0, Some(UNDIVIDED)), "y?yy?y?nnnnnnn");
+        assert_eq!(judge(0, Some("pmu_loads")), "y?nnnnnnnnnnnn");
+        assert_eq!(judge(CORE, None), "yn???????????n");
         let one_shortcut = format!("{UNDIVIDED} pmu_shortcuts");
-        assert_eq!(judge(0xff, Some(&one_shortcut)), "yyyyyynnnnnn");
+        assert_eq!(judge(0xff, Some(&one_shortcut)), "yyyyyynnnnnnnn");
     }
 }

@@ -16,12 +16,12 @@ use crate::kvm_filter::KvmFilter;
 use crate::nmi::host::{Cpus, Facts, Verdict, Watchdog};
 use crate::uapi::{
     self, KVM_PMU_PASSTHROUGH_AUTO_UNMASK, KVM_PMU_PASSTHROUGH_ENABLE, KVM_PMU_PASSTHROUGH_LBR,
-    KVM_PMU_PASSTHROUGH_LVTPC, KVM_PMU_PASSTHROUGH_NMI, KVM_PMU_PASSTHROUGH_NMI_ON_DEMAND,
-    KVM_PMU_PASSTHROUGH_SUBSET, KVM_PMU_PASSTHROUGH_TOPDOWN,
+    KVM_PMU_PASSTHROUGH_LVTPC, KVM_PMU_PASSTHROUGH_METER, KVM_PMU_PASSTHROUGH_NMI,
+    KVM_PMU_PASSTHROUGH_NMI_ON_DEMAND, KVM_PMU_PASSTHROUGH_SUBSET, KVM_PMU_PASSTHROUGH_TOPDOWN,
 };
 use crate::{
-    Backend, Counters, Filter, Mode, Plan, Policy, Presence, Refusal, Request, Series, Subset,
-    cpuid, lbr, tsx,
+    Backend, Counters, Filter, Mode, NoMeter, Plan, Policy, Presence, Refusal, Request, Series,
+    Subset, cpuid, lbr, meter, tsx,
 };
 
 const MEDIATED_INSTEAD: &str = "this host kernel lacks the tallyvm patches, so PMU passthrough \
@@ -117,18 +117,21 @@ impl Host {
             Mode::Off => None,
             _ => self.counters_for(request)?,
         };
-        let (backend, notice) = self.backend(request.mode)?;
+        let (backend, notice) = self.backend(self.mode_for(request))?;
         let nmi_cpus = self.nmi_cpus(request.mode)?;
         let mut lbr = None;
         if request.lbr {
             let series = || self.series(Series::Lbr);
             lbr = Some(self.lbr.check(backend, series).map_err(Refusal::NoLbr)?);
         }
-        let flags = match backend {
+        let mut flags = match backend {
             Backend::Passthrough => self.passthrough_flags(request, counters)?,
             _ if request.msrs.is_some() => return Err(Refusal::MsrsWithoutPatches),
             _ => 0,
         };
+        if request.meter {
+            flags |= self.meter_flags(backend)?;
+        }
         let filter = request.filter.as_ref().map(|filter| self.filter(filter));
         let mut plan = Plan {
             backend,
@@ -138,6 +141,7 @@ impl Host {
             counters,
             filter: filter.transpose()?,
             lbr,
+            is_metered: request.meter,
         };
         if backend != Backend::None
             && let Some(counters) = counters.or(self.counters())
@@ -150,13 +154,47 @@ impl Host {
 
     /// The guest's counters, unless they are those in KVM's supported CPUID.
     fn counters_for(&self, request: &Request) -> Result<Option<Counters>, Refusal> {
-        let mut most = self.counters.clone()?;
-        if request.mode == Mode::Kvm || self.flags & KVM_PMU_PASSTHROUGH_TOPDOWN == 0 {
-            return request.counters.of(most, self.has_any_subset);
+        let all = self.counters.clone()?;
+        let mut most = all;
+        if request.mode != Mode::Kvm && self.flags & KVM_PMU_PASSTHROUGH_TOPDOWN != 0 {
+            most.fixed = cpuid::FIXED_WITH_SLOTS;
         }
-        most.fixed = cpuid::FIXED_WITH_SLOTS;
+        if request.meter {
+            most.general = most.general.saturating_sub(meter::COUNTERS);
+            let is_describable = self.has_any_subset || most.general == cpuid::AMD_LEGACY_COUNTERS;
+            if most.general < 2 || !is_describable {
+                return Err(Refusal::NoMeter(NoMeter::TooFewCounters));
+            }
+        }
         let subset = request.counters.of(most, self.has_any_subset)?;
-        Ok(subset.or(Some(most)))
+        Ok(subset.or((most != all).then_some(most)))
+    }
+
+    fn has_meter(&self) -> bool {
+        self.flags & KVM_PMU_PASSTHROUGH_METER != 0
+    }
+
+    /// KVM's meter comes only with passthrough, which a guest cannot tell from the mediated vPMU.
+    fn mode_for(&self, request: &Request) -> Mode {
+        match request.mode {
+            Mode::Kvm if request.meter && self.has_meter() => Mode::Passthrough,
+            mode => mode,
+        }
+    }
+
+    /// There are none if perf is to be the meter.
+    fn meter_flags(&self, backend: Backend) -> Result<u32, Refusal> {
+        if !self.has_meter() {
+            return match backend {
+                Backend::None | Backend::Emulated => Ok(0),
+                _ => Err(Refusal::NoMeter(NoMeter::Mediated)),
+            };
+        }
+        let is_unreliable = |all| tsx::notice(Backend::Passthrough, all).is_some();
+        if self.counters().is_some_and(is_unreliable) {
+            return Err(Refusal::NoMeter(NoMeter::Tsx));
+        }
+        Ok(KVM_PMU_PASSTHROUGH_ENABLE | KVM_PMU_PASSTHROUGH_METER)
     }
 
     fn backend(&self, mode: Mode) -> Result<(Backend, Option<&'static str>), Refusal> {

@@ -21,7 +21,7 @@ use crate::{Backend, Counters, Error, NoLbr, Refusal, cpuid, lbr};
 pub struct Plan {
     pub(crate) backend: Backend,
     pub(crate) notice: Option<String>,
-    /// For `KVM_SET_PMU_PASSTHROUGH`, if that is the backend.
+    /// For `KVM_SET_PMU_PASSTHROUGH`, if that is the backend or KVM meters the guest.
     pub(crate) flags: u32,
     /// The host CPUs that allow NMI passthrough, if it was requested.
     pub(crate) nmi_cpus: Option<Cpus>,
@@ -29,6 +29,7 @@ pub struct Plan {
     pub(crate) counters: Option<Counters>,
     pub(crate) filter: Option<KvmFilter>,
     pub(crate) lbr: Option<lbr::Kind>,
+    pub(crate) is_metered: bool,
 }
 
 impl Plan {
@@ -106,12 +107,12 @@ impl Plan {
 
     /// Sets the VM's PMU mode and event filter. Call this before the first vCPU is created.
     pub fn configure_vm(&self, vm: &VmFd) -> Result<(), Error> {
-        match self.backend {
-            Backend::None => uapi::disable_pmu(vm).map_err(Error::kvm("disable the VM's PMU"))?,
-            Backend::Emulated | Backend::Mediated => {}
-            Backend::Passthrough => PassthroughConfig::new(self.flags)
+        if self.flags != 0 {
+            PassthroughConfig::new(self.flags)
                 .set(vm)
-                .map_err(|error| self.explain_rejection(error))?,
+                .map_err(|error| self.explain_rejection(error))?;
+        } else if self.backend == Backend::None {
+            uapi::disable_pmu(vm).map_err(Error::kvm("disable the VM's PMU"))?;
         }
         if let Some(filter) = &self.filter {
             filter.set(vm).map_err(Error::kvm("set the event filter"))?;
@@ -142,7 +143,7 @@ impl Plan {
             libc::EBUSY => Refusal::HostEvents.into(),
             _ => Error::kvm("create a vCPU")(error),
         })?;
-        if self.backend == Backend::Passthrough {
+        if self.flags != 0 {
             let in_force = PassthroughConfig::get(vm)
                 .map_err(Error::kvm("report the PMU passthrough configuration"))?;
             if self.flags & !in_force.flags != 0 {
@@ -206,7 +207,8 @@ impl Plan {
         vm.create_irq_chip()
             .map_err(Error::kvm("create an interrupt controller"))?;
         self.configure_vm(&vm)?;
-        self.create_vcpu(&vm, 0).map(drop)
+        let vcpu = self.create_vcpu(&vm, 0)?;
+        self.open_meter(&vcpu).map(drop)
     }
 
     /// The earlier name of [`dry_run`](Self::dry_run).

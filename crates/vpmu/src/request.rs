@@ -48,6 +48,11 @@ pub struct Request {
     pub filter: Option<Filter>,
     /// Whether the guest gets last branch records.
     pub lbr: bool,
+    /// Whether the host counts the guest's instructions and cycles, out of its reach. See
+    /// [`Plan::open_meter`](crate::Plan::open_meter). A guest with a PMU gets two general counters
+    /// fewer.
+    #[cfg_attr(feature = "serde", serde(default))]
+    pub meter: bool,
 }
 
 impl Request {
@@ -64,10 +69,11 @@ impl Request {
     pub fn check(&self) -> Result<(), Refusal> {
         let has_selectors = self.msrs.is_some_and(|msrs| msrs.selectors);
         let has_lvtpc = self.msrs.is_some_and(|msrs| msrs.lvtpc);
+        let has_settings = self.counters != Subset::default() || self.filter.is_some() || self.lbr;
         Err(match self.mode {
             Mode::Off | Mode::Kvm | Mode::Passthrough if has_lvtpc => Refusal::LvtpcWithoutNmis,
             Mode::Off | Mode::Kvm if self.msrs.is_some() => Refusal::MsrsWithoutPassthrough,
-            Mode::Off if *self != Self::default() => Refusal::SettingsWithoutPmu,
+            Mode::Off if has_settings => Refusal::SettingsWithoutPmu,
             _ if has_selectors && self.filter.is_some() => Refusal::SelectorsWithFilter,
             _ if matches!(self.counters.general, Some(0 | 1)) => Refusal::TooFewCounters,
             _ if self.counters.fixed == Some(0) && self.lbr => {

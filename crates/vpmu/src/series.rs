@@ -7,7 +7,7 @@ use std::fmt;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Series {
-    /// PMU passthrough, with subsets of the counters. Every other series needs it.
+    /// PMU passthrough, with subsets of the counters. Every other series for the PMU needs it.
     Core,
     /// The choice of which MSRs are passed through.
     MsrGroups,
@@ -31,6 +31,10 @@ pub enum Series {
     ArchLbr,
     /// Makes a write of an event selector cheaper.
     FastSelectors,
+    /// Counts that a guest cannot forge, beside guests that have the hardware's counters.
+    Meter,
+    /// Makes it cheaper to trace a guest's system calls from outside.
+    Watch,
 }
 
 /// Whether a kernel was built with a [`Series`]. Its processor may still be unable to use it.
@@ -59,6 +63,8 @@ impl Series {
         Self::Topdown,
         Self::ArchLbr,
         Self::FastSelectors,
+        Self::Meter,
+        Self::Watch,
     ];
 
     /// Returns its name, such as `msr-groups`.
@@ -76,6 +82,8 @@ impl Series {
             Self::Topdown => "topdown",
             Self::ArchLbr => "arch-lbr",
             Self::FastSelectors => "fast-selectors",
+            Self::Meter => "meter",
+            Self::Watch => "watch",
         }
     }
 }

@@ -102,7 +102,7 @@ impl Statistics {
         Ok(counts)
     }
 
-    fn value(&self, name: &str) -> Result<u64, Error> {
+    pub(crate) fn value(&self, name: &str) -> Result<u64, Error> {
         // A kernel without the series has no PMU statistics.
         let Some(&offset) = self.offsets.get(name) else {
             return Ok(0);

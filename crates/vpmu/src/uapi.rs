@@ -33,10 +33,14 @@ pub const KVM_PMU_PASSTHROUGH_AUTO_UNMASK: u32 = 1 << 8;
 pub const KVM_PMU_PASSTHROUGH_LVTPC: u32 = 1 << 9;
 /// Allows a fourth fixed counter and `IA32_PERF_METRICS`. Needs [`KVM_PMU_PASSTHROUGH_SUBSET`].
 pub const KVM_PMU_PASSTHROUGH_TOPDOWN: u32 = 1 << 10;
+/// Has KVM keep the last two general counters, and count the guest's instructions and cycles.
+pub const KVM_PMU_PASSTHROUGH_METER: u32 = 1 << 11;
 /// A guest that writes 1 to this MSR need not unmask its LVTPC after a PMI, which saves a VM exit.
 pub const MSR_KVM_PMI_AUTO_UNMASK: u32 = 0x4b56_4df0;
 /// The bit of CPUID leaf 0x4000_0001's EAX by which a VMM offers [`MSR_KVM_PMI_AUTO_UNMASK`].
 pub const KVM_FEATURE_PMI_AUTO_UNMASK: u32 = 29;
+/// The capability of the series `watch`, which records a guest's system calls in a ring.
+pub const KVM_CAP_X86_WATCH: u32 = 4003;
 /// The VM ioctl that sets the configuration.
 pub const KVM_SET_PMU_PASSTHROUGH: u64 = ioctl_expr(_IOC_WRITE, KVMIO, 0xf8, CONFIG_SIZE);
 /// The VM ioctl that reads the configuration in force.

@@ -67,6 +67,11 @@ impl Sub for Reading {
     }
 }
 
+/// The instructions that guests have retired so far.
+pub fn guest_instructions() -> u64 {
+    rdpmc(RDPMC_BASE + 5)
+}
+
 /// The VM exits so far with that basic exit reason, by the SDM's numbers.
 pub fn exits_for(reason: u8) -> u64 {
     rdpmc(EXITS_BY_REASON + u32::from(reason))

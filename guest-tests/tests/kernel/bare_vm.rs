@@ -90,7 +90,9 @@ impl BareVm {
         if WITH_LVTPC.get() && matches!(options.mode, Mode::NmiPassthrough(_)) {
             request.msrs.get_or_insert_default().lvtpc = true;
         }
-        let Machine { vcpu, vm, memory } = Machine::new(&request, routine, |_| ());
+        let Machine {
+            vcpu, vm, memory, ..
+        } = Machine::new(&request, routine, |_| ());
         let memory = Arc::new(memory);
         mailbox(&memory).argument.store(options.argument, SeqCst);
         mailbox(&memory)

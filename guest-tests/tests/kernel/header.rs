@@ -70,6 +70,11 @@ fn rust_definitions_match_the_patched_header() {
         ),
         ("MSR_KVM_PMI_AUTO_UNMASK", MSR_KVM_PMI_AUTO_UNMASK.into()),
         (
+            "KVM_PMU_PASSTHROUGH_METER",
+            KVM_PMU_PASSTHROUGH_METER.into(),
+        ),
+        ("KVM_CAP_X86_WATCH", KVM_CAP_X86_WATCH.into()),
+        (
             "KVM_FEATURE_PMI_AUTO_UNMASK",
             KVM_FEATURE_PMI_AUTO_UNMASK.into(),
         ),

@@ -9,7 +9,7 @@ use kvm_bindings::{
 };
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 use tallyvm_guest_tests::in_lab;
-use tallyvm_vpmu::{Host, Request};
+use tallyvm_vpmu::{Host, Plan, Request};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
 
 use crate::guest::{self, Mailbox, Routine};
@@ -51,6 +51,7 @@ pub struct Machine {
     pub vcpu: VcpuFd,
     pub vm: VmFd,
     pub memory: GuestMemoryMmap,
+    pub plan: Plan,
 }
 
 impl Machine {
@@ -77,7 +78,12 @@ impl Machine {
         plan.configure_vcpu(&vcpu).unwrap();
         enter_long_mode(&vcpu, routine);
         mailbox(&memory).counts_are_exact.store(in_lab(), SeqCst);
-        Self { vcpu, vm, memory }
+        Self {
+            vcpu,
+            vm,
+            memory,
+            plan,
+        }
     }
 }
 

@@ -50,6 +50,7 @@ mod filter;
 mod groups;
 mod lazy_arming;
 mod lbr;
+mod meter;
 mod nmi;
 mod observed;
 mod random;

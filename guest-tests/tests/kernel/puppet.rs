@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use kvm_ioctls::{VcpuExit, VcpuFd, VmFd};
 use tallyvm_guest_tests::pmu::msr::one_msr;
-use tallyvm_vpmu::{Counts, Request, Statistics};
+use tallyvm_vpmu::{Counts, Plan, Request, Statistics};
 use vm_memory::{GuestAddress, GuestMemoryBackend};
 
 use crate::guest::{Mailbox, Routine, VMM_PORT, call_kvm, call_vmm};
@@ -97,6 +97,10 @@ impl Puppet {
 
     pub fn vm(&self) -> &VmFd {
         &self.machine.vm
+    }
+
+    pub fn plan(&self) -> &Plan {
+        &self.machine.plan
     }
 
     pub fn mailbox(&self) -> &Mailbox {

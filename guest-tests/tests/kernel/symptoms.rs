@@ -59,6 +59,7 @@ pub fn without(mechanism: &str) -> &'static [&'static str] {
         "lbr_nested" => &["loads in VMX operation"],
         "lbr_depth" => &["the host's depth"],
         "fast_event_filter" | "fast_msr_filter" => &["kernel/fast_selectors.rs"],
+        "meter_intercept" => &["billed"],
         _ => panic!("no symptom is listed for {mechanism}"),
     }
 }

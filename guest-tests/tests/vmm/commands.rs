@@ -150,6 +150,9 @@ fn the_function_runner_gives_each_request_a_clone_and_its_count() {
             let mut lines = reply.lines();
             let count = lines.find_map(|line| line.strip_prefix("X-Instructions: ")?.parse().ok());
             assert!(count > Some(1000_u64), "{reply}");
+            let header = "X-Metered-Instructions: ";
+            let metered = lines.find_map(|line| line.strip_prefix(header)?.parse().ok());
+            assert!(metered > count, "{reply}");
             (
                 reply[9..12].to_owned(),
                 reply.split_once("\r\n\r\n").unwrap().1.to_owned(),

@@ -20,6 +20,7 @@ mod kernel_arguments;
 mod library;
 mod limits;
 mod measuring;
+mod meter;
 mod nmi;
 mod observe;
 mod profiles;

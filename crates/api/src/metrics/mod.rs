@@ -1,6 +1,7 @@
 //! Metrics, in Firecracker's format: a line of JSON with the counts since the last line.
 
 mod schema;
+mod totals;
 
 use std::collections::BTreeMap;
 use std::time::SystemTime;
@@ -10,23 +11,7 @@ use serde_json::{Map, Value};
 use crate::model::MetricsOutput;
 use crate::sink::{Sink, open_output};
 use crate::{At, Fault, Method, Request};
-
-/// Counts since the start, by group and name.
-#[derive(Clone, Default)]
-pub struct Totals(BTreeMap<(String, &'static str), u64>);
-
-impl Totals {
-    /// Adds to a count.
-    pub fn add(&mut self, group: &str, name: &'static str, count: u64) {
-        *self.0.entry((group.into(), name)).or_default() += count;
-    }
-
-    /// Adds to a count of one device, and to that of all the devices of its kind.
-    pub fn add_for_device(&mut self, kind: &str, id: &str, name: &'static str, count: u64) {
-        self.add(kind, name, count);
-        self.add(&format!("{kind}_{id}"), name, count);
-    }
-}
+pub use totals::Totals;
 
 /// Counts the API's requests, and writes those counts and the VM's to the metrics file.
 #[derive(Default)]
@@ -100,7 +85,7 @@ impl Metrics {
     /// Writes one line of metrics, which includes the VM's `totals`. If the output is full, the
     /// line is dropped and the next one includes its counts.
     pub fn flush(&mut self, mut totals: Totals) -> Result<(), Fault> {
-        for ((group, name), &count) in &self.own.0 {
+        for ((group, name), &count) in &self.own.by_group {
             totals.add(group, name, count);
         }
         let line = self.line(&totals);
@@ -125,11 +110,11 @@ impl Metrics {
         for (group, _) in schema::GROUPS {
             line[group] = zeros(group);
         }
-        for (key @ (group, name), total) in &totals.0 {
+        for (key @ (group, name), total) in &totals.by_group {
             if line[group].is_null() {
                 line[group] = zeros(group);
             }
-            let reported = self.reported.0.get(key).unwrap_or(&0);
+            let reported = self.reported.by_group.get(key).unwrap_or(&0);
             line[group][name] = total.saturating_sub(*reported).into();
         }
         for (&(group, name), &value) in &self.gauges {

@@ -97,7 +97,7 @@ impl Connection {
             Ok(Some(Event::Request(request))) => {
                 let is_last = request.is_last;
                 match answer(&request) {
-                    Answer::Now(reply) => (http::encode(reply, is_last), is_last),
+                    Answer::Now(reply) => (http::encode_for(&request, reply), is_last),
                     Answer::Later(reply) => {
                         self.deferred = Some(Mutex::new(reply));
                         (Vec::new(), is_last)

@@ -1,5 +1,8 @@
 //! The observer on made-up page tables. guest-tests has it watch real guests.
 
+mod kallsyms;
+mod late;
+
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -11,6 +14,9 @@ use crate::*;
 const STACK_TOP: u64 = 0x7ffd_0000_0000;
 const BUFFER: u64 = STACK_TOP - 0x800;
 const TLS: u64 = 0x7f00_0000_1000;
+const IN_KERNEL: Activity = Activity::Kernel {
+    address: 0xffff_ffff_8100_0000,
+};
 
 #[derive(Default)]
 struct Ram(BTreeMap<u64, [u8; 4096]>);
@@ -39,7 +45,7 @@ struct Guest {
     observer: Observer,
 }
 
-fn root_of(slot: u64) -> u64 {
+fn root_in(slot: u64) -> u64 {
     (slot + 1) << 16 | 0x1000
 }
 
@@ -53,7 +59,7 @@ impl Guest {
 
     /// Maps the top page of a stack, in the same frames for the same `slot`.
     fn start(&mut self, slot: u64, path: &[u8]) -> Registers {
-        let root = root_of(slot);
+        let root = root_in(slot);
         for level in 0..4 {
             let table = root + 0x1000 * level;
             let index = ((STACK_TOP - 1) >> (39 - 9 * level)) % 512;
@@ -71,7 +77,7 @@ impl Guest {
     }
 
     fn kill(&mut self, slot: u64) {
-        self.ram.write(root_of(slot), &[0; 4096]);
+        self.ram.write(root_in(slot), &[0; 4096]);
     }
 
     fn see(&mut self, registers: Registers, activity: Activity) {
@@ -111,7 +117,7 @@ fn a_process_keeps_its_calls_whatever_its_pcid() {
     let mut guest = Guest::new();
     let mut cat = guest.start(0, b"/bin/cat");
     for pcid in [1, 2, 0x801] {
-        cat.cr3 = root_of(0) | pcid;
+        cat.cr3 = root_in(0) | pcid;
         guest.call(cat, Sysno::getpid, &[7]);
     }
     let report = guest.report();
@@ -175,7 +181,7 @@ fn io_is_charged_to_its_descriptor() {
     let mut guest = Guest::new();
     let copier = guest.start(0, b"cp");
     let vectors = [0, 10, 0, 20].map(u64::to_le_bytes);
-    guest.ram.write(root_of(0) + 0x4800, vectors.as_flattened());
+    guest.ram.write(root_in(0) + 0x4800, vectors.as_flattened());
     guest.call(copier, Sysno::read, &[3, 0, 100]);
     guest.call(copier, Sysno::writev, &[4, BUFFER, 2]);
     guest.call(copier, Sysno::writev, &[4, 0x1000, 2]);
@@ -193,7 +199,7 @@ fn io_is_charged_to_its_descriptor() {
 fn a_sample_in_the_kernel_goes_to_the_thread_that_entered_it() {
     let mut guest = Guest::new();
     let boot = guest.start(5, b"");
-    guest.see(boot, Activity::Kernel);
+    guest.see(boot, IN_KERNEL);
     let user = guest.start(0, b"dd");
     guest.see(user, Activity::User);
 
@@ -202,13 +208,13 @@ fn a_sample_in_the_kernel_goes_to_the_thread_that_entered_it() {
         ..user
     };
     // Until it maps the same memory, the page before is only a neighbour's.
-    guest.see(isolated, Activity::Kernel);
+    guest.see(isolated, IN_KERNEL);
     guest
         .ram
         .write(isolated.cr3, &guest.ram.0[&user.cr3].clone());
-    guest.see(isolated, Activity::Kernel);
-    guest.see(user, Activity::Kernel);
-    guest.see(Registers { fs_base: 0, ..user }, Activity::Kernel);
+    guest.see(isolated, IN_KERNEL);
+    guest.see(user, IN_KERNEL);
+    guest.see(Registers { fs_base: 0, ..user }, IN_KERNEL);
     guest.see(user, Activity::Idle);
 
     assert_eq!(guest.list(), "dd");
@@ -226,7 +232,7 @@ fn another_system_has_address_spaces_stacks_and_numbers() {
         task.fs_base = 0;
         for stack_pointer in [0x80_0000, 0x7f_0000, 0x100_0000] {
             task.stack_pointer = stack_pointer;
-            guest.see(task, Activity::Kernel);
+            guest.see(task, IN_KERNEL);
         }
         guest.call(task, Sysno::exit_group, &[]);
     }
@@ -253,7 +259,7 @@ fn a_name_stays_text() {
 fn only_the_first_thread_renames_its_process() {
     let mut guest = Guest::new();
     let main = guest.start(0, b"/proc/self/exe");
-    guest.ram.write(root_of(0) + 0x4800, b"dd\0worker\0");
+    guest.ram.write(root_in(0) + 0x4800, b"dd\0worker\0");
     guest.call(main, Sysno::prctl, &[15, BUFFER]);
     let worker = Registers {
         fs_base: 8,
@@ -326,4 +332,37 @@ fn no_registers_or_page_tables_cause_a_panic_or_lose_an_event() {
     let counted: u64 = report.processes.iter().map(|it| it.syscall_count).sum();
     assert!(counted > EVENTS / 10);
     assert_eq!(counted + report.dropped_events, EVENTS);
+}
+
+#[test]
+fn samples_alone_find_a_process_that_never_leaves_the_kernel() {
+    let mut guest = Guest::new();
+    guest.observer = Observer::new(Duration::from_millis(10), false);
+    let user = guest.start(0, b"/proc/self/exe");
+    let arguments = b"x86_64\0\0\0/bin/dd\0\0HOSTTYPE=x86_64\0A=b";
+    guest.ram.write(user.cr3 + 0x4800, arguments);
+    let kernel = Registers {
+        cr3: user.cr3 - 0x1000,
+        stack_pointer: 0xffff_c900_0000_0000,
+        ..user
+    };
+    guest.ram.write(kernel.cr3, &guest.ram.0[&user.cr3].clone());
+
+    guest.see(
+        Registers {
+            fs_base: 0,
+            ..kernel
+        },
+        IN_KERNEL,
+    );
+    guest.see(kernel, IN_KERNEL);
+    guest.see(kernel, IN_KERNEL);
+    guest.see(user, Activity::User);
+    assert_eq!(guest.list(), "dd");
+    let report = guest.report();
+    let dd = &report.processes[0];
+    assert_eq!(
+        (dd.user_samples, dd.kernel_samples, report.other_samples),
+        (1, 2, 1)
+    );
 }

@@ -287,6 +287,14 @@ impl Lifecycle {
         Ok(None)
     }
 
+    /// If the machine has ended, gives its vCPUs some time to leave the guest for good.
+    pub fn let_vcpus_leave(&self, patience: Duration) {
+        let is_leaving = |it: &mut Activity| self.has_ended() && !it.vcpu_threads.is_empty();
+        _ = self
+            .changed
+            .wait_timeout_while(lock(&self.activity), patience, is_leaving);
+    }
+
     /// Runs `work`, during which a pause or the end of the machine sends this thread [`KICK`].
     pub fn kickable<T>(&self, work: impl FnOnce() -> T) -> T {
         struct Listed<'a>(&'a Lifecycle, Pid);
@@ -295,6 +303,7 @@ impl Lifecycle {
                 lock(&self.0.activity)
                     .vcpu_threads
                     .retain(|&thread| thread != self.1);
+                self.0.changed.notify_all();
             }
         }
         let listed = Listed(self, rustix::thread::gettid());

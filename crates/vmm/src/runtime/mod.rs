@@ -3,9 +3,12 @@
 mod lifecycle;
 mod observation;
 pub mod placement;
+mod probe;
+mod ram;
 mod threads;
 pub mod vcpu;
 
 pub use lifecycle::{Lifecycle, Saving};
-pub use observation::{Observation, Probe, Scope};
+pub use observation::{Observation, Scope};
+pub use probe::Probe;
 pub use threads::{Threads, spawn_thread};

@@ -1,24 +1,22 @@
-//! Observing a guest from outside: what all its vCPUs share, and each one's part.
+//! Observing a guest from outside: what all its vCPUs share.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use kvm_bindings::kvm_debug_exit_arch;
-use kvm_ioctls::{VcpuFd, VmFd};
+use kvm_ioctls::VmFd;
 use tallyvm_observe::{Event, Memory, Observer, Report};
-use vm_memory::{Bytes, GuestAddress};
 
-use super::lifecycle::KICK;
+use super::ram::Ram;
 use crate::arch::x86::watch;
-use crate::error::{Context, Error, Result};
+use crate::arch::x86::watch_ring::{Record, Ring, Support};
+use crate::error::{Error, Result};
 use crate::memory::GuestRam;
-use crate::sys::{ThreadTimer, lock};
+use crate::sys::lock;
 
 /// About 100 Hz, but out of step with a guest's own tick.
-const SAMPLE_PERIOD: Duration = Duration::from_micros(10_100);
-/// A sample that is this late has waited for a pause, or for a stopped process.
-const MAX_LATENESS: Duration = Duration::from_millis(500);
+pub const SAMPLE_PERIOD: Duration = Duration::from_micros(10_100);
 
 /// How closely [`Vm::observe`](crate::Vm::observe) watches a guest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,24 +29,86 @@ pub enum Scope {
     Syscalls,
 }
 
-struct Ram(GuestRam);
-
-impl Memory for Ram {
-    fn read(&self, address: u64, bytes: &mut [u8]) -> bool {
-        self.0.read_slice(bytes, GuestAddress(address)).is_ok()
-    }
-}
-
-struct Attached {
+pub struct Attached {
     scope: Scope,
-    observer: Observer,
+    pub observer: Observer,
+    /// By vCPU, if the host's kernel has them.
+    rings: BTreeMap<usize, Ring>,
+    /// The observer's generation when the rings were last told to defer nothing.
+    generation: u64,
+    /// Room for merging the rings' records, each with its vCPU.
+    late: Vec<(usize, Record)>,
     /// Why a vCPU could not take part.
     failure: Option<String>,
 }
 
+impl Attached {
+    pub fn add_ring(&mut self, vcpu: usize, ring: Ring, support: Support) {
+        // The vCPU may have been following an earlier observer.
+        if self.scope != Scope::Syscalls {
+            return;
+        }
+        self.rings.insert(vcpu, ring);
+        if support.has_switches() {
+            self.observer.expect_switches();
+        }
+    }
+
+    pub fn record(&mut self, memory: &dyn Memory, event: &Event) {
+        self.catch_up();
+        self.observer.record(memory, event);
+        self.follow_generation();
+    }
+
+    /// Has the further calls of this address space go to the vCPU's ring, if they can wait.
+    pub fn defer(&mut self, vcpu: usize, cr3: u64) {
+        if let Some(ring) = self.rings.get_mut(&vcpu)
+            && self.observer.can_wait_for(cr3)
+        {
+            ring.defer(cr3);
+        }
+    }
+
+    fn report(&mut self, memory: &dyn Memory) -> Report {
+        self.catch_up();
+        let report = self.observer.report(memory);
+        self.follow_generation();
+        report
+    }
+
+    /// It reads every ring, because a thread may have made its last calls on another vCPU.
+    fn catch_up(&mut self) {
+        if self.rings.is_empty() {
+            return;
+        }
+        for (&vcpu, ring) in &mut self.rings {
+            ring.take_records(|record| self.late.push((vcpu, record)));
+            self.observer.count_dropped_switches(ring.take_dropped());
+        }
+        self.late.sort_by_key(|(_, record)| record.tsc);
+        for (vcpu, record) in self.late.drain(..) {
+            match record.caller() {
+                Some(caller) => self
+                    .observer
+                    .record_late(&caller, record.number, record.arguments),
+                None => self.observer.record_switch(vcpu, record.cr3),
+            }
+        }
+    }
+
+    /// A root that was deferred may now go to a new process, which must be seen at once.
+    fn follow_generation(&mut self) {
+        if self.generation != self.observer.generation() {
+            self.generation = self.observer.generation();
+            self.rings.values_mut().for_each(Ring::defer_nothing);
+        }
+    }
+}
+
 /// A machine's observer, if it has one at the moment.
 pub struct Observation {
-    memory: Ram,
+    pub memory: Ram,
+    pub ring_support: Option<Support>,
     attached: Mutex<Option<Attached>>,
     /// Held while attaching or detaching, which waits for KVM and must not hold up the vCPUs.
     changing: Mutex<()>,
@@ -57,9 +117,10 @@ pub struct Observation {
 }
 
 impl Observation {
-    pub fn new(memory: &GuestRam) -> Arc<Self> {
+    pub fn new(vm: &VmFd, memory: &GuestRam) -> Arc<Self> {
         Arc::new(Self {
-            memory: Ram(memory.clone()),
+            memory: Ram::new(memory),
+            ring_support: Support::of(vm),
             attached: Mutex::default(),
             changing: Mutex::default(),
             changes: AtomicU64::default(),
@@ -77,121 +138,42 @@ impl Observation {
         if traces_syscalls != (self.scope() == Some(Scope::Syscalls)) {
             watch::intercept_syscall_entry(vm, traces_syscalls)?;
         }
-        *lock(&self.attached) = scope.map(|scope| Attached {
+        let mut attached = lock(&self.attached);
+        *attached = scope.map(|scope| Attached {
             scope,
             observer: Observer::new(SAMPLE_PERIOD, traces_syscalls),
+            rings: BTreeMap::new(),
+            generation: 0,
+            late: Vec::new(),
             failure: None,
         });
         self.changes.fetch_add(1, Ordering::SeqCst);
         Ok(())
     }
 
-    pub fn report(&self) -> Result<Option<Report>> {
-        let mut attached = lock(&self.attached);
-        let Some(attached) = attached.as_mut() else {
-            return Ok(None);
-        };
-        match &attached.failure {
-            Some(failure) => Err(Error::Guest(format!("cannot observe the guest: {failure}"))),
-            None => Ok(Some(attached.observer.report(&self.memory))),
-        }
+    pub fn changes(&self) -> u64 {
+        self.changes.load(Ordering::SeqCst)
     }
 
-    fn record(&self, event: &Event) {
-        if let Some(attached) = lock(&self.attached).as_mut() {
-            attached.observer.record(&self.memory, event);
+    /// Does nothing if the guest is not being observed.
+    pub fn with<T>(&self, work: impl FnOnce(&mut Attached) -> T) -> Option<T> {
+        lock(&self.attached).as_mut().map(work)
+    }
+
+    pub fn report(&self) -> Result<Option<Report>> {
+        let kernel = self.with(|it| it.observer.unread_kernel()).flatten();
+        if let Some(symbols) = kernel.and_then(|it| it.read_symbols(&self.memory)) {
+            self.with(|it| it.observer.name_kernel(symbols));
         }
+        let report = self.with(|attached| match &attached.failure {
+            Some(failure) => Err(Error::Guest(format!("cannot observe the guest: {failure}"))),
+            None => Ok(attached.report(&self.memory)),
+        });
+        report.transpose()
     }
 
     /// The guest runs on. Whoever asks for a report is told.
-    fn note_failure(&self, error: &Error) {
-        if let Some(attached) = lock(&self.attached).as_mut() {
-            attached.failure = Some(error.to_string());
-        }
-    }
-}
-
-/// One vCPU's part. Only that vCPU's thread uses it.
-pub struct Probe {
-    observation: Arc<Observation>,
-    changes_followed: u64,
-    has_breakpoint: bool,
-    /// With the time of its next signal.
-    timer: Option<(ThreadTimer, Instant)>,
-}
-
-impl Probe {
-    pub fn new(observation: &Arc<Observation>) -> Self {
-        Self {
-            observation: Arc::clone(observation),
-            changes_followed: 0,
-            has_breakpoint: false,
-            timer: None,
-        }
-    }
-
-    /// Attaches or detaches, if that has been asked for.
-    pub fn follow(&mut self, vcpu: &mut VcpuFd) {
-        let changes = self.observation.changes.load(Ordering::SeqCst);
-        if changes != self.changes_followed {
-            self.changes_followed = changes;
-            if let Err(error) = self.set_scope(vcpu, self.observation.scope()) {
-                self.observation.note_failure(&error);
-            }
-        }
-    }
-
-    fn set_scope(&mut self, vcpu: &mut VcpuFd, scope: Option<Scope>) -> Result<()> {
-        self.timer = None;
-        let wants_breakpoint = scope == Some(Scope::Syscalls);
-        if wants_breakpoint || self.has_breakpoint {
-            watch::break_on_syscalls(vcpu, wants_breakpoint)?;
-            self.has_breakpoint = wants_breakpoint;
-        }
-        watch::share_registers(vcpu, scope.is_some());
-        if scope.is_some() {
-            let due = Instant::now() + SAMPLE_PERIOD;
-            let timer = ThreadTimer::start(KICK, SAMPLE_PERIOD).context("start a timer")?;
-            self.timer = Some((timer, due));
-        }
-        Ok(())
-    }
-
-    /// After a kick: takes a sample and returns true, if that is what the kick was for.
-    pub fn sample(&mut self, vcpu: &mut VcpuFd) -> bool {
-        let Some((_, due)) = &mut self.timer else {
-            return false;
-        };
-        let Some(lateness) = Instant::now().checked_duration_since(*due) else {
-            return false;
-        };
-        // A vCPU that the host did not run has had no time to account for.
-        let missed = lateness.as_nanos() / SAMPLE_PERIOD.as_nanos();
-        *due += SAMPLE_PERIOD * u32::try_from(missed + 1).unwrap_or(u32::MAX);
-        if lateness > MAX_LATENESS {
-            return false;
-        }
-        match watch::sample(vcpu) {
-            Ok(event) => self.observation.record(&event),
-            Err(error) => self.observation.note_failure(&error),
-        }
-        true
-    }
-
-    pub fn handle_debug_exit(&self, vcpu: &mut VcpuFd, exit: &kvm_debug_exit_arch) -> Result<()> {
-        if let Some(syscall) = watch::finish_debug_exit(vcpu, &self.observation.memory, exit)? {
-            self.observation.record(&syscall);
-        }
-        Ok(())
-    }
-
-    /// Completes the guest's write to LSTAR, the only MSR that comes to the VMM.
-    pub fn move_syscall_entry(&self, vcpu: &mut VcpuFd, address: u64) -> Result<()> {
-        let is_accepted = watch::set_syscall_entry(vcpu, address)?;
-        vcpu.get_kvm_run().__bindgen_anon_1.msr.error = (!is_accepted).into();
-        if self.has_breakpoint {
-            watch::break_on_syscalls(vcpu, true)?;
-        }
-        Ok(())
+    pub fn note_failure(&self, error: &Error) {
+        self.with(|it| it.failure = Some(error.to_string()));
     }
 }

@@ -9,8 +9,8 @@ use vmm_sys_util::ioctl::ioctl_with_ref;
 use vmm_sys_util::signal;
 
 use super::lifecycle::{KICK, Lifecycle};
-use super::observation::Probe;
 use super::placement;
+use super::probe::Probe;
 use super::threads::Threads;
 use crate::arch::x86::{Processor, VcpuState};
 use crate::error::{Context, Error, Result};
@@ -46,21 +46,25 @@ pub struct VcpuRunner {
     pub is_settled: bool,
 }
 
-/// Starts the thread, and returns its ID once it is on `host_cpus` and has the `saved` PMU.
+/// Starts the thread, and returns its ID and its meter once it is on `host_cpus` and has the `saved`
+/// PMU.
 pub fn spawn(
     threads: &mut Threads,
     index: u8,
     runner: VcpuRunner,
     host_cpus: Option<Cpus>,
     saved: Option<pmu::Registers>,
-) -> Result<i32> {
+) -> Result<(i32, Option<pmu::Meter>)> {
+    let (sender, meter) = mpsc::channel();
     let thread = threads.spawn_prepared(format!("vcpu{index}"), Role::Vcpu, move || {
         host_cpus.as_ref().map_or(Ok(()), placement::confine)?;
         arm_kick(&runner.vcpu)?;
+        // Before the guest's counters are restored, which would otherwise outrank it.
+        _ = sender.send(runner.plan.open_meter(&runner.vcpu)?);
         saved.map_or(Ok(()), |registers| registers.write(&runner.vcpu))?;
         Ok(move |lifecycle: &Lifecycle| lifecycle.kickable(|| runner.run(lifecycle)))
     })?;
-    Ok(thread.as_raw_pid())
+    Ok((thread.as_raw_pid(), meter.try_recv().ok().flatten()))
 }
 
 /// Unblocks the kick signal inside `KVM_RUN`, and only there. A kick then stays pending until it

@@ -127,6 +127,7 @@ const VCPU: &[Rule] = &[
     Ioctl(KVM_GET_XCRS),
     Ioctl(KVM_GET_ONE_REG),
     // Observing the guest.
+    Ioctl(KVM_ENABLE_CAP),
     Ioctl(KVM_SET_GUEST_DEBUG),
     Ioctl(KVM_SET_DEBUGREGS),
     Ioctl(KVM_SET_MSRS),

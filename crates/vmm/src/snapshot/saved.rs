@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use tallyvm_bundle::Input;
+use tallyvm_vpmu::Metered;
 
 use super::lineage::Lineage;
 use super::state::State;
@@ -70,6 +71,11 @@ impl Snapshot {
             lineage,
             advances_clock: false,
         })
+    }
+
+    /// What the guest had run by then, if it was [metered](crate::Vm::metered).
+    pub fn metered(&self) -> Option<Metered> {
+        self.state.metered
     }
 
     /// The version of the format that a state file has, if this release can read it.

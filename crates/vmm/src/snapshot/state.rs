@@ -4,6 +4,7 @@
 //! needs a new version, a way to read the old one, and a sample in `tests/formats`.
 
 use serde::{Deserialize, Serialize};
+use tallyvm_vpmu::Metered;
 
 use super::lineage::Stamp;
 use crate::arch::x86::{ChipState, Processor, VcpuState};
@@ -20,6 +21,8 @@ pub struct State {
     pub vcpus: Vec<VcpuState>,
     pub chips: ChipState,
     pub devices: DevicesState,
+    #[serde(default)]
+    pub metered: Option<Metered>,
 }
 
 impl State {

@@ -73,6 +73,7 @@ impl StateV1 {
                 legacy: self.legacy,
                 virtio,
             },
+            metered: None,
         })
     }
 }

@@ -166,7 +166,7 @@ impl<'a> VmBuilder<'a> {
         origin.load(&fd, &memory, &processor, &devices)?;
 
         let mut snapshotter = origin.snapshotter(Arc::clone(&processor));
-        let observation = Observation::new(&memory);
+        let observation = Observation::new(&fd, &memory);
         let mut vcpus = Vec::new();
         for (index, vcpu) in (0..machine.cpu_count()).zip(vcpu_fds) {
             let statistics = pmu::Statistics::open(&vcpu)?;
@@ -176,14 +176,16 @@ impl<'a> VmBuilder<'a> {
                 processor: Arc::clone(&processor),
                 plan: Arc::clone(&plan),
                 states: snapshotter.add_vcpu(),
-                probe: Probe::new(&observation),
+                probe: Probe::new(&observation, index.into()),
                 is_settled: false,
             };
             let cpus = host_cpus.iter().cycle().nth(index.into()).cloned();
-            let thread_id = vcpu::spawn(&mut threads, index, runner, cpus, origin.pmu(index))?;
+            let (thread_id, meter) =
+                vcpu::spawn(&mut threads, index, runner, cpus, origin.pmu(index))?;
             vcpus.push(Vcpu {
                 thread_id,
                 statistics,
+                meter,
             });
         }
         let agent = agent_client(machine, &plan, &devices, &threads, self.agent_timeout)?;
@@ -211,6 +213,10 @@ impl<'a> VmBuilder<'a> {
             machine: Mutex::new(machine.clone()),
             snapshotter: Mutex::new(snapshotter),
             observation,
+            metered_before: origin
+                .snapshot()
+                .and_then(Snapshot::metered)
+                .unwrap_or_default(),
             plan,
             fd,
             memory,

@@ -30,6 +30,8 @@ pub struct Vm {
     pub(super) machine: Mutex<Machine>,
     pub(super) snapshotter: Mutex<Snapshotter>,
     pub(super) observation: Arc<Observation>,
+    /// The totals of the snapshot that it is a clone of.
+    pub(super) metered_before: pmu::Metered,
     pub(super) plan: Arc<pmu::Plan>,
     pub(super) fd: VmFd,
     pub(super) memory: GuestRam,
@@ -40,6 +42,7 @@ pub struct Vm {
 pub struct Vcpu {
     pub(super) thread_id: i32,
     pub(super) statistics: pmu::Statistics,
+    pub(super) meter: Option<pmu::Meter>,
 }
 
 impl Vm {

@@ -14,6 +14,7 @@ mod installed_kernel;
 #[cfg(feature = "kernel-cache")]
 mod kernel_cache;
 mod machine;
+mod metering;
 mod observing;
 mod probes;
 mod restore;

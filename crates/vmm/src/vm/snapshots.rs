@@ -66,6 +66,7 @@ impl Vm {
             vcpus: vcpus?,
             chips,
             devices: self.devices.save()?,
+            metered: self.metered()?,
         };
         memory::gather_dirty_pages(&self.fd, &self.memory)?;
         let contents = Contents {

@@ -85,7 +85,12 @@ fn core_host(statistic: &str) -> Host {
         is_intel: true,
         flags,
         lbr: lbr::Support::NotPassedThrough,
-        series: Evidence { flags, statistics }.into(),
+        series: Evidence {
+            flags,
+            statistics,
+            has_watch: false,
+        }
+        .into(),
         ..amd_host(true)
     }
 }

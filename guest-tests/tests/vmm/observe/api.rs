@@ -1,6 +1,6 @@
 //! The routes and `tallyvm top`, on a clone in the sandbox.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
 use std::process::Command;
@@ -63,7 +63,12 @@ fn top_names_a_program_that_was_running_and_leaves_the_guest_as_it_found_it() {
         let mut clone = restore_in_new_process("api", r#""resume_vm": true"#);
         let api = Path::new("api");
 
-        let table = sh("tallyvm top --api-sock api --delay 25ms").output();
+        let table = sh("tallyvm top --api-sock api --delay 45ms --flamegraph top.svg").output();
+        assert!(
+            fs::read_to_string("top.svg")
+                .unwrap()
+                .contains("<title>busybox (")
+        );
         print!("{table}");
         let first = table.lines().skip_while(|it| !it.contains("NAME")).nth(1);
         assert!(first.is_some_and(|row| row.ends_with("  busybox")));

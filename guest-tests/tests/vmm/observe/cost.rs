@@ -1,4 +1,4 @@
-//! What observing costs, by the simulator's meter. `--nocapture` shows the figures.
+//! What observing costs, by the simulator's meter. The benchmarks' tests bound its instructions.
 
 use tallyvm::{ObserverScope, Vm};
 use tallyvm_guest_tests::pmu::meter::Reading;
@@ -27,18 +27,18 @@ fn cost_of_the_calls(vm: &Vm) -> [u64; 2] {
 
 #[test]
 fn a_traced_call_takes_one_exit_and_none_is_left_after_detaching() {
-    on_host(Host::emulated().cpus(1).lab_only(), || {
+    check_exits(Host::emulated());
+    check_exits(Host::patched());
+}
+
+fn check_exits(host: Host) {
+    on_host(host.cpus(1).lab_only(), || {
         let vm = start(shell_guest());
         // The guest is still tidying up after its boot.
         ask(&vm, "sleep 0.1");
         let [plain, _] = cost_of_the_calls(&vm);
         vm.observe(ObserverScope::Syscalls).unwrap();
-        let [traced, exits] = cost_of_the_calls(&vm);
-        println!(
-            "simulated: tracing adds {} instructions to a call",
-            traced - plain
-        );
-        assert_eq!(exits, 1);
+        assert_eq!(cost_of_the_calls(&vm)[1], 1);
 
         vm.observe(ObserverScope::Samples).unwrap();
         assert_eq!(cost_of_the_calls(&vm)[1], 0);

@@ -19,6 +19,7 @@ mod state;
 mod tests;
 mod vcpus;
 pub mod watch;
+pub mod watch_ring;
 mod xsave;
 
 pub use boot::{BootImage, load};

@@ -8,10 +8,9 @@ use std::time::Duration;
 
 use tallyvm::pmu::{self, Mode, Refusal, Request};
 use tallyvm::sandbox::Role;
-use tallyvm::{Command, Config, Error, ObserverScope, Result, Vm, VmBuilder};
+use tallyvm::{Command, Config, Error, Result, Vm, VmBuilder};
 
 use crate::args::Run;
-use crate::destination::Destination;
 use crate::exit_code::{TIMED_OUT, fail};
 use crate::job::Job;
 use crate::notify::notify;
@@ -118,7 +117,7 @@ pub fn with_program(
     command.check()?;
     let config = configure(arguments, pmu_request(arguments, &command, plan.needs_lbr))?;
     let mut outputs = plan.results;
-    outputs.extend(observed_path(arguments));
+    outputs.extend(observation::output_paths(arguments));
     for result in &outputs {
         config.check_output_path(result.path)?;
     }
@@ -165,10 +164,6 @@ pub fn with_program(
     )
 }
 
-pub fn observed_path(arguments: &Run) -> Option<OutputPath<'_>> {
-    Some(OutputPath::new("--observe", arguments.observe.as_ref()?))
-}
-
 /// A file may make the round trip, for the program to change it.
 fn copied_back<'a>(arguments: &'a Run, path: &'a Path) -> OutputPath<'a> {
     let files = arguments.file.iter().map(PathBuf::as_path);
@@ -190,23 +185,20 @@ pub fn with_machine(
     work: impl FnOnce(Arc<Vm>, Arc<Progress>) -> Result<u8> + Send + 'static,
 ) -> Result<u8> {
     let new_taps = arguments.devices.new_taps();
-    let observed = arguments
-        .observe
-        .as_deref()
-        .map(Destination::new)
-        .transpose()?;
+    let observed = observation::Destinations::new(arguments)?;
+    let scope = observed.scope();
     if !arguments.no_seccomp {
         let mut roles = vec![Role::Owner, Role::Runner];
         roles.extend(needs_files.then_some(Role::Files));
-        if observed.is_some() {
+        if scope.is_some() {
             roles.extend([Role::Files, Role::Observer]);
         }
         builder = builder.sandbox(true).confine_caller(&roles);
     }
     let mut supervisor = Supervisor::new(purpose)?;
-    let vm = Arc::new(builder.paused(observed.is_some()).start()?);
-    if observed.is_some() {
-        vm.observe(ObserverScope::Syscalls)?;
+    let vm = Arc::new(builder.paused(scope.is_some()).start()?);
+    if let Some(scope) = scope {
+        vm.observe(scope)?;
         vm.resume()?;
     }
     if let Some(notice) = vm.pmu_plan().notice() {
@@ -241,12 +233,13 @@ pub fn with_machine(
         let failure = fail(&error);
         code = if code == 0 { failure } else { code };
     }
-    if let Some(Err(error)) = observed.map(|it| observation::write(&vm, it)) {
+    if let Err(error) = observed.write(&vm) {
         let failure = fail(&error);
         code = if code == 0 { failure } else { code };
     }
-    if arguments.stats {
-        statistics::print(&vm);
+    if let Err(error) = statistics::print(&vm, arguments.stats) {
+        let failure = fail(&error);
+        code = if code == 0 { failure } else { code };
     }
     Ok(code)
 }

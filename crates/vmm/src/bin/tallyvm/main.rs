@@ -17,6 +17,7 @@ mod manual;
 mod missing_file;
 mod notify;
 mod observation;
+mod outside_profile;
 mod overlap;
 mod record;
 mod remedy;

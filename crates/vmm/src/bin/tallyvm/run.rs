@@ -9,6 +9,7 @@ use crate::args::Run;
 use crate::exit_code::FAILED;
 use crate::launch::{self, Plan};
 use crate::notify::notify;
+use crate::observation;
 use crate::overlap;
 use crate::streams::{self, Blocking};
 use crate::supervisor::Purpose;
@@ -26,10 +27,11 @@ pub fn run(arguments: &Run) -> Result<u8> {
         return Err(Error::Config(problem.into()));
     }
     let config = launch::configure(arguments, arguments.pmu_request())?;
-    if let Some(output) = launch::observed_path(arguments) {
+    let outputs = observation::output_paths(arguments);
+    for output in &outputs {
         config.check_output_path(output.path)?;
-        overlap::check(&[output], &config.input_paths())?;
     }
+    overlap::check(&outputs, &config.input_paths())?;
     let builder = Vm::builder(&config)
         .console_input(duplicate(io::stdin())?)
         .console_output(Blocking::new(io::stdout()));

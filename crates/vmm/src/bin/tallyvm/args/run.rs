@@ -64,6 +64,10 @@ pub struct Run {
     /// Give the guest last branch records, for perf record -b or -j
     #[arg(long)]
     pmu_lbr: bool,
+    /// Count the guest's instructions and cycles where it cannot forge them, and print them when
+    /// the VM ends. A guest with a PMU gets two general counters fewer
+    #[arg(long)]
+    meter: bool,
     /// Pin the vCPUs to these host CPUs in order, such as 2,4-6
     #[arg(long, value_name = "CPULIST", value_delimiter = ',', value_parser = cpu_range)]
     pub pin: Vec<RangeInclusive<u16>>,
@@ -96,6 +100,10 @@ pub struct Run {
     /// as JSON when the VM ends. Each system call then costs a VM exit
     #[arg(long, value_name = "PATH")]
     pub observe: Option<PathBuf>,
+    /// Sample the guest from outside, and write a flame graph of its processes and its kernel to
+    /// this SVG file when the VM ends
+    #[arg(long, value_name = "PATH")]
+    pub observe_flamegraph: Option<PathBuf>,
     /// Run without the sandbox's seccomp filters
     #[arg(long)]
     pub no_seccomp: bool,
@@ -126,6 +134,7 @@ impl Run {
             (allowed, _) => Some(Filter::Allow(allowed.concat())),
         };
         request.lbr = self.pmu_lbr;
+        request.meter = self.meter;
         request
     }
 

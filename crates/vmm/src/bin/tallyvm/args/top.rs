@@ -24,4 +24,7 @@ pub struct Top {
     /// Only take samples, which costs the guest next to nothing. System calls are not traced
     #[arg(long)]
     pub no_syscalls: bool,
+    /// At the end, write a flame graph of the guest's processes and its kernel to this SVG file
+    #[arg(long, value_name = "PATH")]
+    pub flamegraph: Option<PathBuf>,
 }

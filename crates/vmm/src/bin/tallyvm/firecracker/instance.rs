@@ -15,8 +15,8 @@ use tallyvm::{Cache, Exit, Vm, VmBuilder};
 use tallyvm_api::log::{Level, MACHINE, PROCESS};
 use tallyvm_api::model::{Drive, IoEngine, LoadSnapshot};
 use tallyvm_api::{
-    Answer, At, Call, FIRECRACKER_VERSION, Fault, Observer, ObserverCall, Query, Reply, Request,
-    Setting, Settings, Unsupported, open_output,
+    Answer, At, Call, FIRECRACKER_VERSION, Fault, MeterCall, Observer, ObserverCall, Query, Reply,
+    Request, Setting, Settings, Unsupported, open_output,
 };
 
 use super::console::{self, LossyWriter};
@@ -24,7 +24,7 @@ use super::flags::Flags;
 use super::jobs::Jobs;
 use super::reporter::Reporter;
 use super::stdout::Stdout;
-use super::{live, observer, signals, snapshots, translate};
+use super::{live, meter, observer, signals, snapshots, translate};
 use crate::terminal::RawMode;
 
 /// How long the drives have to sync at the end.
@@ -63,7 +63,7 @@ struct Live {
 
 pub struct Instance<'a> {
     flags: &'a Flags,
-    settings: Settings,
+    pub settings: Settings,
     log_path: Option<PathBuf>,
     metrics_path: Option<PathBuf>,
     serial_path: Option<PathBuf>,
@@ -109,9 +109,7 @@ impl<'a> Instance<'a> {
     }
 
     pub fn answer(&mut self, request: &Request) -> Answer {
-        if let Some(call) = ObserverCall::parse(request) {
-            let vm = self.live.as_ref().map(|live| &*live.vm);
-            let reply = call.and_then(|call| observer::answer(call, vm, &mut self.observer));
+        if let Some(reply) = self.answer_own_route(request) {
             self.reporter.log_reply(request, &reply);
             return Answer::Now(reply);
         }
@@ -125,6 +123,16 @@ impl<'a> Instance<'a> {
         let reply = call.and_then(|call| self.execute(call));
         self.reporter.log_reply(request, &reply);
         Answer::Now(reply)
+    }
+
+    /// Gives `None` if the route is not one that tallyvm adds to Firecracker's.
+    fn answer_own_route(&mut self, request: &Request) -> Option<Reply> {
+        let vm = self.live.as_ref().map(|live| &*live.vm);
+        if let Some(call) = ObserverCall::parse(request) {
+            return Some(call.and_then(|call| observer::answer(call, vm, &mut self.observer)));
+        }
+        let call = MeterCall::parse(request)?;
+        Some(call.and_then(|call| meter::answer(call, vm, &mut self.settings)))
     }
 
     fn execute(&mut self, call: Call) -> Reply {

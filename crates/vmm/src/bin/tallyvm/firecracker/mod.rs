@@ -5,6 +5,7 @@ mod flags;
 mod instance;
 mod jobs;
 mod live;
+mod meter;
 mod observer;
 mod reporter;
 mod signals;
@@ -158,6 +159,7 @@ fn load(path: &Path, instance: &mut Instance<'_>) -> Result<ConfigFile, Fault> {
     let refuse = |fault| in_file(path, one_line(fault));
     let file = ConfigFile::read(path).map_err(refuse)?;
     instance.observer = file.observer;
+    instance.settings.meter = file.meter.filter(|meter| meter.enabled);
     for (key, setting) in &file.settings {
         instance
             .set(setting.clone())

@@ -104,6 +104,8 @@ impl Reporter {
             return Ok(());
         }
         let mut totals = totals::of(vm, settings)?;
+        // Not the machine's totals, or a clone's first line would repeat its snapshot's.
+        totals::add_metered(&mut totals, vm.metered_since_start()?);
         totals.add("logger", "missed_log_count", self.log.missed());
         totals.add("uart", "write_count", self.console.written.load(Relaxed));
         let dropped = self.console.dropped.load(Relaxed);

@@ -1,6 +1,7 @@
 //! A machine's statistics, under the names of Firecracker's metrics.
 
 use tallyvm::Vm;
+use tallyvm::pmu::Metered;
 use tallyvm_api::{Fault, Settings, Totals};
 
 pub fn of(vm: &Vm, settings: &Settings) -> Result<Totals, Fault> {
@@ -72,4 +73,10 @@ pub fn of(vm: &Vm, settings: &Settings) -> Result<Totals, Fault> {
             .for_each(|(name, count)| totals.add("pmu", name, count));
     }
     Ok(totals)
+}
+
+pub fn add_metered(totals: &mut Totals, metered: Option<Metered>) {
+    for (name, count) in metered.into_iter().flat_map(Metered::named) {
+        totals.add("meter", name, count);
+    }
 }

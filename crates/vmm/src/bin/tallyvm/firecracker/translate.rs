@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::path::Path;
 use std::time::Duration;
 
-use tallyvm::pmu::{Event, Filter, Mode, MsrGroups, Policy, Request};
+use tallyvm::pmu::{self, Event, Filter, Mode, MsrGroups, Policy, Request};
 use tallyvm::{Cache, Config, ConfigBuilder, DEFAULT_BOOT_ARGS, Error, RateLimit, TokenBucket};
 use tallyvm_api::model::{self, CacheType, HugePages, MsrGroup, NmiPolicy, PmuMode};
 use tallyvm_api::{At, Fault, Setting, Settings, Unsupported};
@@ -60,7 +60,9 @@ pub fn builder(settings: &Settings) -> Result<ConfigBuilder, Fault> {
     if let Some(initrd) = &source.initrd_path {
         builder = builder.initrd(initrd);
     }
-    builder = machine(builder, &settings.machine_config)?.pmu(pmu(&settings.pmu)?);
+    let mut pmu = pmu(&settings.pmu)?;
+    pmu.meter = settings.meter.is_some();
+    builder = machine(builder, &settings.machine_config)?.pmu(pmu);
     for settings in &settings.drives {
         builder = builder.drive(drive(settings)?);
     }
@@ -96,6 +98,7 @@ pub fn blame(error: Error) -> Fault {
     let key = match error {
         Error::Kernel { .. } => "boot-source.kernel_image_path",
         Error::TooLittleMemory { .. } => "machine-config.mem_size_mib",
+        Error::Pmu(pmu::Error::Refused(pmu::Refusal::NoMeter(_))) => "meter",
         Error::Pmu(_) => "pmu",
         _ => "",
     };

@@ -5,6 +5,7 @@ mod screen;
 mod usage;
 
 use std::io::{self, IsTerminal, Write};
+use std::mem;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
@@ -13,6 +14,8 @@ use tallyvm::observe::Report;
 use tallyvm::{Error, Result};
 
 use crate::args::Top;
+use crate::destination::Destination;
+use crate::outside_profile;
 use crate::signals::HeldSignals;
 use crate::terminal::{self, RawMode};
 use client::Client;
@@ -28,19 +31,37 @@ pub fn run(arguments: &Top) -> Result<u8> {
     // Held until the end, so that no signal leaves the guest traced.
     let mut signals = HeldSignals::new(false)
         .map_err(|cause| Error::Config(format!("cannot watch for signals: {cause}")))?;
+    let flame_graph = arguments
+        .flamegraph
+        .as_deref()
+        .map(Destination::new)
+        .transpose()?;
     let client = Client(&arguments.api_sock);
-    if let Some(first) = client.read()? {
-        return watch(arguments, &client, first, &mut signals).map(|()| 0);
+    let earlier = client.read()?;
+    let is_ours = earlier.is_none();
+    if is_ours {
+        client.attach(!arguments.no_syscalls)?;
     }
-    client.attach(!arguments.no_syscalls)?;
-    let watched = watch(arguments, &client, Report::default(), &mut signals);
-    watched.and(client.detach()).map(|()| 0)
+    let mut report = earlier.unwrap_or_default();
+    let mut watched = watch(arguments, &client, &mut report, &mut signals);
+    if flame_graph.is_some() && watched.is_ok() {
+        // It has the time since the last update too.
+        watched = client
+            .read()
+            .map(|last| report = last.unwrap_or(mem::take(&mut report)));
+    }
+    if is_ours {
+        watched = watched.and(client.detach());
+    }
+    // What was seen of a VM that has since ended is still worth having.
+    let written = flame_graph.map_or(Ok(()), |it| outside_profile::write(&report, it));
+    watched.and(written).map(|()| 0)
 }
 
 fn watch(
     arguments: &Top,
     client: &Client<'_>,
-    mut last: Report,
+    last: &mut Report,
     signals: &mut HeldSignals,
 ) -> Result<()> {
     let is_terminal = io::stdout().is_terminal();
@@ -59,7 +80,7 @@ fn watch(
         let text = if arguments.json {
             serde_json::json!(report).to_string() + "\n"
         } else {
-            draw(&Interval::between(&last, &report), is_live)
+            draw(&Interval::between(last, &report), is_live)
         };
         let mut stdout = io::stdout();
         match stdout
@@ -69,7 +90,7 @@ fn watch(
             Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => break,
             result => result.map_err(|cause| Error::Config(format!("cannot print: {cause}")))?,
         }
-        last = report;
+        *last = report;
     }
     Ok(())
 }
