@@ -148,7 +148,7 @@ fn rdpmc_faults(cpu: &Processor) {
         RDPMC_FIXED + cpu.fixed,
         FAST_READ,
         RDPMC_METRICS + 1,
-        METER + 5,
+        METER + 6,
     ] {
         assert!(faults(absent), "{absent:#x}");
     }
