@@ -134,6 +134,11 @@ impl Host {
         if mode == Mode::ZeroExit && lvtpc["available"] != true {
             return Err(problem(lvtpc));
         }
+        if let Some(feature) = benchmark.feature.map(|it| &self.doctor["features"][it])
+            && feature["available"] != true
+        {
+            return Err(problem(feature));
+        }
         let lbr = &self.doctor["settings"]["lbr"];
         if benchmark.flags.contains(&WITH_LBR) && lbr["available"] != true {
             return Err(problem(lbr));

@@ -95,6 +95,11 @@ impl<'a> Site<'a> {
         })
     }
 
+    /// The guests' kernel.
+    pub fn kernel(&self) -> Result<PathBuf> {
+        Ok(path::absolute(self.tools.kernel_for(self.mode)?)?)
+    }
+
     /// The directory in which the commands run.
     pub fn directory(&self) -> &Path {
         self.directory.path()
@@ -131,7 +136,7 @@ impl<'a> Site<'a> {
             .args(["--pin", &self.cpu.to_string()])
             .args(["--timeout", GUEST_TIMEOUT, "--cmdline", NO_THROTTLING])
             .arg("--kernel")
-            .arg(path::absolute(self.tools.kernel_for(mode)?)?)
+            .arg(self.kernel()?)
             .args(mode.flag().map(|flag| format!("--{flag}")))
             .args(mode.settings())
             .args(flags)

@@ -19,3 +19,4 @@ mod shell;
 pub use harness::{Host, Image, in_lab, on_host, until_host_panics};
 pub use shell::{Ran, sh};
 pub use tallyvm_lab::{Guest, NO_THROTTLING};
+pub mod spin;

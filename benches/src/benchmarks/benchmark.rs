@@ -33,6 +33,10 @@ pub struct Benchmark {
     pub flags: &'static [&'static str],
     /// What `measure` finds in its directory and on `PATH`.
     pub programs: &'static [Program],
+    /// What `tallyvm doctor` must list among the host's features.
+    pub feature: Option<&'static str>,
+    /// Whether its counts depend on the scheduler, so that the report shows their spread.
+    pub is_erratic: bool,
     /// Others' figures for its tables.
     pub published: &'static [Published],
 }
@@ -52,6 +56,8 @@ impl Benchmark {
             run_on_host: |site| site.run_probe(),
             flags: &[],
             programs: &[],
+            feature: None,
+            is_erratic: false,
             published: &[],
         }
     }

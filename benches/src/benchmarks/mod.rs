@@ -13,6 +13,7 @@ mod observer;
 mod pmi;
 mod published;
 mod rfc;
+mod spin;
 mod switch;
 mod unwinding;
 
@@ -39,6 +40,8 @@ pub const ALL: &[&Benchmark] = &[
     &switch::BENCHMARK,
     &density::BENCHMARK,
     &observer::BENCHMARK,
+    &spin::BENCHMARK,
+    &spin::WITHOUT_PV,
 ];
 
 /// One benchmark in one mode.

@@ -40,6 +40,7 @@ type Table<'a> = BTreeMap<Quantity, Grid<'a>>;
 #[derive(Debug)]
 struct Grid<'a> {
     quantity: Quantity,
+    shows_spread: bool,
     rows: IndexMap<&'a str, Cells>,
 }
 
@@ -95,8 +96,8 @@ impl<'a> Report<'a> {
                 machine.name, machine.processor
             )
         };
-        let legend = "Each figure is the median of its runs. After a time, ± is half the distance \
-            between the quartiles. × is the multiple of bare metal, or of the guest without a PMU.";
+        let legend = "Each figure is the median of its runs. Where they vary, ± is half the \
+            distance between the quartiles. × is the multiple of bare metal, or of the guest without a PMU.";
         [origin, legend.into()]
     }
 
@@ -186,10 +187,14 @@ impl<'a> Report<'a> {
 
 impl<'a> Section<'a> {
     fn add(&mut self, figure: &'a Figure, mode: Mode) {
+        let is_erratic = self.known.is_some_and(|it| it.is_erratic);
         let table = self.tables.entry(&figure.table).or_default();
         for (&quantity, &spread) in &figure.values {
-            let rows = IndexMap::new();
-            let grid = table.entry(quantity).or_insert(Grid { quantity, rows });
+            let grid = table.entry(quantity).or_insert(Grid {
+                quantity,
+                shows_spread: is_erratic || quantity.is_timed(),
+                rows: IndexMap::new(),
+            });
             grid.rows
                 .entry(&figure.row)
                 .or_default()
@@ -210,6 +215,7 @@ impl<'a> Section<'a> {
         };
         let grid = Grid {
             quantity: published.quantity,
+            shows_spread: false,
             rows: published
                 .rows
                 .iter()
@@ -234,7 +240,7 @@ impl Grid<'_> {
             return "-".into();
         };
         let mut text = number(spread.median);
-        if self.quantity.is_timed() && spread.runs > 1 {
+        if self.shows_spread && spread.runs > 1 {
             let half = (spread.upper_quartile - spread.lower_quartile) / 2.0;
             text += &format!(" ±{}", number(half));
         }

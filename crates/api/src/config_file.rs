@@ -9,11 +9,14 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use crate::model::*;
-use crate::{Fault, Meter, Observer, Setting, Settings, Unsupported, json};
+use crate::{
+    EmulatorFilter, Fault, Meter, Observer, OwnSettings, Setting, Settings, SpinBoost, Unsupported,
+    json,
+};
 
 const MAX_SIZE: u64 = 1 << 20;
 /// The keys that the default [`Settings`] do not show.
-const OPTIONAL_KEYS: [&str; 2] = ["meter", "observer"];
+const OPTIONAL_KEYS: [&str; 4] = ["emulator-filter", "meter", "observer", "spin-boost"];
 
 /// A config file, parsed into the requests that would do the same.
 #[derive(Debug)]
@@ -23,8 +26,8 @@ pub struct ConfigFile {
     pub settings: Vec<(String, Setting)>,
     /// Whether to observe the guest from its start, and how.
     pub observer: Option<Observer>,
-    /// Whether to meter the guest.
-    pub meter: Option<Meter>,
+    /// The other settings that are tallyvm's own.
+    pub own: OwnSettings,
 }
 
 /// Firecracker ignores other top-level keys, so a file with `pmu` suits both.
@@ -35,6 +38,7 @@ struct Keys {
     boot_source: BootSource,
     cpu_config: Option<IgnoredAny>,
     drives: Option<Vec<Drive>>,
+    emulator_filter: Option<EmulatorFilter>,
     entropy: Option<Entropy>,
     logger: Option<Logger>,
     machine_config: Option<Machine>,
@@ -46,6 +50,7 @@ struct Keys {
     observer: Option<Observer>,
     pmem: Option<Vec<IgnoredAny>>,
     pmu: Option<Pmu>,
+    spin_boost: Option<SpinBoost>,
     vsock: Option<Vsock>,
 }
 
@@ -71,7 +76,11 @@ impl ConfigFile {
             text,
             settings: Vec::new(),
             observer: keys.observer,
-            meter: keys.meter,
+            own: OwnSettings {
+                emulator_filter: keys.emulator_filter.unwrap_or_default(),
+                meter: keys.meter.unwrap_or_default(),
+                spin_boost: keys.spin_boost.unwrap_or_default(),
+            },
         };
         let has_pmem = keys.pmem.is_some_and(|devices| !devices.is_empty());
         for (is_there, key, unsupported) in [

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::Meter;
+use crate::OwnSettings;
 use crate::model::*;
 
 /// One thing that can be set before boot, by a request or by a key of the config file.
@@ -33,11 +33,11 @@ pub struct Settings {
     pub drives: Vec<Drive>,
     pub entropy: Option<Entropy>,
     pub machine_config: Machine,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub meter: Option<Meter>,
     pub network_interfaces: Vec<Interface>,
     pub pmu: Pmu,
     pub vsock: Option<Vsock>,
+    #[serde(flatten)]
+    pub own: OwnSettings,
     // Firecracker's reply always has these keys, and the first two are always null.
     logger: (),
     metrics: (),

@@ -34,6 +34,8 @@ pub enum Check {
     DebugTests,
     /// The tests of the series pass on the distro host, also while it observes KVM
     Distro,
+    /// The guest tests pass with the emulator filter enforced, and it refuses nothing
+    FilterTests,
 }
 
 impl Lab {
@@ -73,6 +75,7 @@ impl Lab {
             }
             Check::Series => self.check_series(Some(1)),
             Check::DebugTests => self.run_debug_tests(&[]),
+            Check::FilterTests => self.run_filter_tests(&[]),
             Check::Distro => {
                 self.run_distro_tests(Pass::value_variants(), &["--include-ignored".into()])
             }

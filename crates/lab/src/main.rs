@@ -62,6 +62,12 @@ enum Action {
         #[arg(allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
+    /// Run the guest tests with the emulator filter enforced in every VM
+    FilterTests {
+        /// Arguments for each test program, such as part of a test's name
+        #[arg(allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
     /// Run the tests of the series with the distro host in place of the patched one
     DistroTests {
         /// A run through the tests to make
@@ -111,6 +117,7 @@ fn act(lab: &Lab, action: Action) -> Result<u8> {
             lab.check_series((!style_only).then_some(from)).map(|()| 0)
         }
         Action::DebugTests { arguments } => lab.run_debug_tests(&arguments).map(|()| 0),
+        Action::FilterTests { arguments } => lab.run_filter_tests(&arguments).map(|()| 0),
         Action::DistroTests { passes, arguments } => {
             lab.run_distro_tests(&passes, &arguments).map(|()| 0)
         }

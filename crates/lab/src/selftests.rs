@@ -19,7 +19,12 @@ const SELFTESTS: [&str; 4] = [
     "pmu_passthrough_test",
 ];
 
-const OPTIONAL_SELFTESTS: [&str; 2] = ["meter_test", "watch_test"];
+const OPTIONAL_SELFTESTS: [&str; 4] = [
+    "emulator_filter_test",
+    "meter_test",
+    "spin_boost_test",
+    "watch_test",
+];
 
 /// How much of `pmu_counters_test` to run. The other selftests always run whole.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

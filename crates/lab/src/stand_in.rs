@@ -7,7 +7,7 @@ use std::{env, thread};
 use anyhow::{Result, bail};
 use clap::ValueEnum;
 
-use crate::{HostKind, Observation};
+use crate::{HostKind, Observation, Run};
 
 /// The variable that stops every test before its first boot. Those whose host the stand-in replaces add
 /// their names to the file that it names.
@@ -25,6 +25,8 @@ pub enum StandIn {
     DistroObservingEveryCpu,
     /// The same with `--observe first-cpu`
     DistroObservingFirstCpu,
+    /// The switchable host with the emulator filter enforced in every VM, for all but the special ones
+    Filtering,
 }
 
 impl StandIn {
@@ -38,16 +40,34 @@ impl StandIn {
 
     /// Whether it has all that a test may expect of `host`.
     pub fn replaces(self, host: HostKind) -> bool {
-        use HostKind::{Debug, Distro, Modules, Patched, Switchable};
+        use HostKind::{Amd, Debug, Distro, Emulated, Mediated, Modules, Patched, Switchable};
         match self {
+            Self::Filtering => [Amd, Emulated, Mediated, Patched, Switchable].contains(&host),
             Self::Debug => [Patched, Switchable, Modules, Debug].contains(&host),
             _ => [Patched, Modules, Distro].contains(&host),
         }
     }
 
+    /// Moves `run` to this host, which [replaces](Self::replaces) its own.
+    pub(crate) fn take_over(self, run: &mut Run) {
+        if self == Self::Filtering {
+            run.host_args += " kvm.force_emulator_filter=1";
+            run.host_args += match run.host {
+                HostKind::Amd => " kvm.enable_pmu=0",
+                HostKind::Emulated => " kvm_intel.enable_mediated_pmu=0",
+                _ => "",
+            };
+        }
+        let (host, observe, slowdown) = self.host();
+        run.host = host;
+        run.observe = run.observe.or(observe);
+        run.timeout = run.timeout.saturating_mul(slowdown);
+    }
+
     /// The host, what observes it, and how many times its deadline a run gets there.
-    pub(crate) fn host(self) -> (HostKind, Option<Observation>, u32) {
+    fn host(self) -> (HostKind, Option<Observation>, u32) {
         match self {
+            Self::Filtering => (HostKind::Switchable, None, 3),
             Self::Debug => (HostKind::Debug, None, 5),
             Self::Distro => (HostKind::Distro, None, 3),
             Self::DistroObservingEveryCpu => (HostKind::Distro, Some(Observation::EveryCpu), 10),

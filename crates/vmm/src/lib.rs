@@ -57,12 +57,12 @@ mod snapshot;
 mod sys;
 mod vm;
 
-pub use arch::x86::DEFAULT_BOOT_ARGS;
+pub use arch::x86::{DEFAULT_BOOT_ARGS, EmulatorContext, EmulatorRefusal};
 pub use client::{CallGraph, MarkError, Region};
 pub use client::{Command, Count, Output, Profile, Running, Sampling, Signaller, TerminalSize};
 pub use config::{
-    Balloon, Cache, ConfigBuilder, Drive, Entropy, Interface, Ipv4Settings, MacAddress, Machine,
-    RateLimit, Share, TokenBucket, Vsock,
+    Balloon, Cache, ConfigBuilder, Drive, EmulatorFilter, Entropy, Interface, Ipv4Settings,
+    MacAddress, Machine, RateLimit, Share, SpinBoost, TokenBucket, Vsock,
 };
 pub use devices::virtio::balloon::BalloonStatistics;
 pub use devices::virtio::block::DriveStatistics;
@@ -82,4 +82,6 @@ pub use tallyvm_vpmu as pmu;
 #[cfg(feature = "flame-graph")]
 pub use vm::{Binary, FunctionShare, Naming, Stacks};
 pub use vm::{Config, InstalledKernel, Vcpu, Vm, VmBuilder, guest_counters, nmi_verdict, probe};
-pub use vm::{check_virtiofsd, find_virtiofsd, kernel_series};
+pub use vm::{
+    check_emulator_filter, check_spin_boost, check_virtiofsd, find_virtiofsd, kernel_series,
+};

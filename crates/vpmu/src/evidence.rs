@@ -53,6 +53,8 @@ impl Evidence {
             Series::Meter => self.statistic(crate::meter::INSTRUCTIONS),
             Series::Watch if self.has_watch => Presence::Present,
             Series::Watch => Presence::Absent,
+            Series::SpinBoost => self.statistic("spin_yields"),
+            Series::EmulatorFilter => self.statistic("emulator_refusals"),
         }
     }
 
@@ -107,34 +109,36 @@ mod tests {
 
     #[test]
     fn each_series_shows_by_its_own_sign() {
-        assert_eq!(judge(0, Some("exits")), "nnnnnnnnnnnnnn");
-        assert_eq!(judge(0x79, Some("pmu_loads")), "yynnnnnnnnnnnn");
+        assert_eq!(judge(0, Some("exits")), "nnnnnnnnnnnnnnnn");
+        assert_eq!(judge(0x79, Some("pmu_loads")), "yynnnnnnnnnnnnnn");
         for (statistic, expected) in [
-            ("pmu_loads", "ynnnnnnnnnnnnn"),
-            ("pmu_arms", "ynynnnnnnnnnnn"),
-            ("lbr_loads", "ynnynnnnnnnnnn"),
-            ("pmu_shortcuts", "ynnnynnnnnnnnn"),
-            ("nmi_skids", "ynnnnynnnnnnnn"),
-            ("pmu_auto_unmasks", "ynnnnnnynnnnnn"),
-            ("nmi_bad_lvtpcs", "ynnnnnnnynnnnn"),
-            ("pmu_topdown_loads", "ynnnnnnnnynnnn"),
-            ("lbr_freezes", "ynnnnnnnnnynnn"),
-            ("pmu_fast_selectors", "ynnnnnnnnnnynn"),
-            ("metered_instructions", "ynnnnnnnnnnnyn"),
+            ("pmu_loads", "ynnnnnnnnnnnnnnn"),
+            ("pmu_arms", "ynynnnnnnnnnnnnn"),
+            ("lbr_loads", "ynnynnnnnnnnnnnn"),
+            ("pmu_shortcuts", "ynnnynnnnnnnnnnn"),
+            ("nmi_skids", "ynnnnynnnnnnnnnn"),
+            ("pmu_auto_unmasks", "ynnnnnnynnnnnnnn"),
+            ("nmi_bad_lvtpcs", "ynnnnnnnynnnnnnn"),
+            ("pmu_topdown_loads", "ynnnnnnnnynnnnnn"),
+            ("lbr_freezes", "ynnnnnnnnnynnnnn"),
+            ("pmu_fast_selectors", "ynnnnnnnnnnynnnn"),
+            ("metered_instructions", "ynnnnnnnnnnnynnn"),
+            ("spin_yields", "ynnnnnnnnnnnnnyn"),
+            ("emulator_refusals", "ynnnnnnnnnnnnnny"),
         ] {
             assert_eq!(judge(CORE, Some(statistic)), expected);
         }
         let all = format!("{UNDIVIDED} pmu_shortcuts nmi_shortcuts");
-        assert_eq!(judge(0xff, Some(&all)), "yyyyyyynnnnnnn");
+        assert_eq!(judge(0xff, Some(&all)), "yyyyyyynnnnnnnnn");
     }
 
     #[test]
     fn nothing_is_claimed_that_the_kernel_does_not_show() {
-        assert_eq!(judge(0xff, Some(UNDIVIDED)), "yyyy?y?nnnnnnn");
-        assert_eq!(judge(0, Some(UNDIVIDED)), "y?yy?y?nnnnnnn");
-        assert_eq!(judge(0, Some("pmu_loads")), "y?nnnnnnnnnnnn");
-        assert_eq!(judge(CORE, None), "yn???????????n");
+        assert_eq!(judge(0xff, Some(UNDIVIDED)), "yyyy?y?nnnnnnnnn");
+        assert_eq!(judge(0, Some(UNDIVIDED)), "y?yy?y?nnnnnnnnn");
+        assert_eq!(judge(0, Some("pmu_loads")), "y?nnnnnnnnnnnnnn");
+        assert_eq!(judge(CORE, None), "yn???????????n??");
         let one_shortcut = format!("{UNDIVIDED} pmu_shortcuts");
-        assert_eq!(judge(0xff, Some(&one_shortcut)), "yyyyyynnnnnnnn");
+        assert_eq!(judge(0xff, Some(&one_shortcut)), "yyyyyynnnnnnnnnn");
     }
 }

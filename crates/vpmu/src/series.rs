@@ -35,6 +35,10 @@ pub enum Series {
     Meter,
     /// Makes it cheaper to trace a guest's system calls from outside.
     Watch,
+    /// Makes vCPUs that share CPUs spin less.
+    SpinBoost,
+    /// Limits KVM's instruction emulator to what belongs in each context.
+    EmulatorFilter,
 }
 
 /// Whether a kernel was built with a [`Series`]. Its processor may still be unable to use it.
@@ -65,6 +69,8 @@ impl Series {
         Self::FastSelectors,
         Self::Meter,
         Self::Watch,
+        Self::SpinBoost,
+        Self::EmulatorFilter,
     ];
 
     /// Returns its name, such as `msr-groups`.
@@ -84,6 +90,8 @@ impl Series {
             Self::FastSelectors => "fast-selectors",
             Self::Meter => "meter",
             Self::Watch => "watch",
+            Self::SpinBoost => "spin-boost",
+            Self::EmulatorFilter => "emulator-filter",
         }
     }
 }

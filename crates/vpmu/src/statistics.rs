@@ -18,6 +18,18 @@ const KVM_GET_STATS_FD: u64 = ioctl_expr(_IOC_NONE, KVMIO, 0xce, 0);
 /// KVM describes its statistics in a few KiB.
 const MAX_DESCRIPTORS_SIZE: usize = 1 << 20;
 
+/// Those of the series `spin-boost` and `emulator-filter`. A kernel without them cannot tell.
+const OPTIONAL: [&str; 8] = [
+    "ple_exits",
+    "ple_longest_run",
+    "spin_yield_attempts",
+    "spin_yields",
+    "spin_ipi_boosts",
+    "spin_relaxed_boosts",
+    "spin_deboosts",
+    "emulator_refusals",
+];
+
 /// One vCPU's statistics since it was created. All but `exits` and `nmi_injections` stay 0 unless the
 /// backend is [`Passthrough`](crate::Backend::Passthrough).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -100,6 +112,15 @@ impl Statistics {
             *total = self.value(name)?;
         }
         Ok(counts)
+    }
+
+    /// Reads the statistics of the series `spin-boost` and `emulator-filter`, with KVM's name for each.
+    /// Those of a series that the kernel lacks are left out.
+    pub fn read_optional(&self) -> Result<Vec<(&'static str, u64)>, Error> {
+        let names = OPTIONAL
+            .into_iter()
+            .filter(|&name| self.offsets.contains_key(name));
+        names.map(|name| Ok((name, self.value(name)?))).collect()
     }
 
     pub(crate) fn value(&self, name: &str) -> Result<u64, Error> {

@@ -39,6 +39,10 @@ pub const KVM_PMU_PASSTHROUGH_METER: u32 = 1 << 11;
 pub const MSR_KVM_PMI_AUTO_UNMASK: u32 = 0x4b56_4df0;
 /// The bit of CPUID leaf 0x4000_0001's EAX by which a VMM offers [`MSR_KVM_PMI_AUTO_UNMASK`].
 pub const KVM_FEATURE_PMI_AUTO_UNMASK: u32 = 29;
+/// The capability of the series `spin-boost`, whose value is the set of supported flags.
+pub const KVM_CAP_SPIN_BOOST: u32 = 4001;
+/// The capability of the series `emulator-filter`, whose value is the set of supported modes.
+pub const KVM_CAP_X86_EMULATOR_FILTER: u32 = 4002;
 /// The capability of the series `watch`, which records a guest's system calls in a ring.
 pub const KVM_CAP_X86_WATCH: u32 = 4003;
 /// The VM ioctl that sets the configuration.

@@ -93,7 +93,8 @@ impl Event {
         &self.0
     }
 
-    fn read(&self) -> u64 {
+    /// What it has counted so far.
+    pub fn read(&self) -> u64 {
         let mut bytes = [0; 8];
         (&self.0).read_exact(&mut bytes).unwrap();
         u64::from_ne_bytes(bytes)

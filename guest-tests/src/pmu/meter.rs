@@ -7,6 +7,8 @@ use std::ops::Sub;
 use serde::{Deserialize, Serialize};
 
 const RDPMC_BASE: u32 = 0x7ab0_0000;
+/// The index with which RDPMC gives [`Reading::instructions`].
+pub const RDPMC_INSTRUCTIONS: u32 = RDPMC_BASE + 4;
 /// The reasons that [`exits_for`] knows are below this.
 pub const EXIT_REASONS: u8 = 128;
 const EXITS_BY_REASON: u32 = RDPMC_BASE + 0x100;
@@ -36,7 +38,7 @@ impl Reading {
             pmis: rdpmc(RDPMC_BASE + 1),
             msr_reads: rdpmc(RDPMC_BASE + 2),
             msr_writes: rdpmc(RDPMC_BASE + 3),
-            instructions: rdpmc(RDPMC_BASE + 4),
+            instructions: rdpmc(RDPMC_INSTRUCTIONS),
         }
     }
 

@@ -74,6 +74,11 @@ fn rust_definitions_match_the_patched_header() {
             KVM_PMU_PASSTHROUGH_METER.into(),
         ),
         ("KVM_CAP_X86_WATCH", KVM_CAP_X86_WATCH.into()),
+        ("KVM_CAP_SPIN_BOOST", KVM_CAP_SPIN_BOOST.into()),
+        (
+            "KVM_CAP_X86_EMULATOR_FILTER",
+            KVM_CAP_X86_EMULATOR_FILTER.into(),
+        ),
         (
             "KVM_FEATURE_PMI_AUTO_UNMASK",
             KVM_FEATURE_PMI_AUTO_UNMASK.into(),

@@ -23,8 +23,14 @@ fn run_on(host: HostKind, name: &str, setup: &str) -> (u8, String) {
 #[test]
 #[ignore = "builds the selftests: `cargo lab check-all slow-tests` runs it"]
 fn those_of_the_optional_series_pass() {
-    for name in ["meter_test", "watch_test"] {
+    for name in [
+        "emulator_filter_test",
+        "meter_test",
+        "spin_boost_test",
+        "watch_test",
+    ] {
         let (code, output) = run_on(HostKind::Patched, name, "");
+        print!("{output}");
         assert!(code == 0 && !output.contains("skip"), "{name}: {output}");
     }
 }
@@ -48,6 +54,7 @@ fn fails_without_each_mechanism() {
         (CORE, "nested_rdpmc", "L1 asked for RDPMC to exit"),
         ("meter_test", "nested_global_ctrl", "Metered"),
         ("meter_test", "meter_reserve", "Metered"),
+        ("spin_boost_test", "lag_cost", "has cut the neighbor"),
     ] {
         let setup = format!("echo 1 >/sys/module/lab_switches/parameters/without_{mechanism}");
         let (code, output) = run_on(HostKind::Switchable, name, &setup);

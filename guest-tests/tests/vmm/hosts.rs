@@ -115,7 +115,7 @@ fn the_mediated_vpmu_stands_in_and_says_so() {
         let report = check_doctor([Some("mediated"); 2], "lacks the tallyvm patches");
 
         let series = report["series"].as_object().unwrap();
-        assert!(series.len() == 14 && series.values().all(|it| it == false));
+        assert!(series.len() == 16 && series.values().all(|it| it == false));
         check_offered(&report, "filter", &["pmu", "pmu-passthrough"]);
         let remedy = "`msr-groups` of the tallyvm patches, or drop --pmu-msrs";
         check_not_offered(&report, "msrs", remedy);

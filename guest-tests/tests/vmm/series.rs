@@ -68,7 +68,7 @@ fn each_setting_is_refused_with_the_name_of_its_series() {
             "core": true, "msr-groups": false, "lazy-arming": false, "lbr": false,
             "shortcut": false, "nmi": false, "nmi-shortcut": false, "auto-unmask": false,
             "fast-selectors": false, "lvtpc": false, "topdown": false, "arch-lbr": false,
-            "meter": false, "watch": false,
+            "meter": false, "watch": false, "spin-boost": false, "emulator-filter": false,
         });
         assert_eq!(doctor_json()["series"], expected);
     });

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use tallyvm_bundle::Overlay;
 use tallyvm_vpmu as pmu;
 
-use super::{Balloon, Drive, Entropy, Interface, Machine, Share, Vsock};
+use super::{Balloon, Drive, EmulatorFilter, Entropy, Interface, Machine, Share, SpinBoost, Vsock};
 use crate::error::{Result, invalid};
 
 /// A machine's settings, before they are checked. [`Config::builder`](crate::Config::builder) makes one.
@@ -97,6 +97,18 @@ impl ConfigBuilder {
     /// Asks for a PMU. By default the guest has none.
     pub fn pmu(mut self, request: pmu::Request) -> Self {
         self.machine.pmu = request;
+        self
+    }
+
+    /// Has KVM do more for a vCPU that spins while the one that it waits for has no host CPU.
+    pub fn spin_boost(mut self, boost: SpinBoost) -> Self {
+        self.machine.spin_boost = boost;
+        self
+    }
+
+    /// Limits what KVM emulates for the guest. By default there is no limit.
+    pub fn emulator_filter(mut self, filter: EmulatorFilter) -> Self {
+        self.machine.emulator_filter = filter;
         self
     }
 

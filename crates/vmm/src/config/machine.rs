@@ -5,7 +5,9 @@ use std::path::PathBuf;
 use rustix::thread::CpuSet;
 use serde::{Deserialize, Serialize};
 
-use super::{Balloon, Chipset, Drive, Entropy, Interface, Share, Vsock, devices};
+use super::{
+    Balloon, Chipset, Drive, EmulatorFilter, Entropy, Interface, Share, SpinBoost, Vsock, devices,
+};
 use crate::error::{Error, Result, invalid};
 use crate::sys::MIB;
 use tallyvm_vpmu as pmu;
@@ -26,6 +28,12 @@ pub struct Machine {
     pub memory_mib: u64,
     /// The PMU that was asked for.
     pub pmu: pmu::Request,
+    /// The mitigations for vCPUs that spin.
+    #[serde(default)]
+    pub spin_boost: SpinBoost,
+    /// The filter for KVM's instruction emulator.
+    #[serde(default)]
+    pub emulator_filter: EmulatorFilter,
     /// Whether there is a keyboard.
     pub has_keyboard: bool,
     /// Whether the guest's init is the agent, which runs commands.
@@ -64,6 +72,8 @@ impl Default for Machine {
             has_smt: false,
             memory_mib: 256,
             pmu: pmu::Request::default(),
+            spin_boost: SpinBoost::default(),
+            emulator_filter: EmulatorFilter::default(),
             has_keyboard: false,
             has_agent: false,
             drives: Vec::new(),

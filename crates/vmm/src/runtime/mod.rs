@@ -5,10 +5,12 @@ mod observation;
 pub mod placement;
 mod probe;
 mod ram;
+mod refusals;
 mod threads;
 pub mod vcpu;
 
 pub use lifecycle::{Lifecycle, Saving};
 pub use observation::{Observation, Scope};
 pub use probe::Probe;
+pub use refusals::Refusals;
 pub use threads::{Threads, spawn_thread};

@@ -11,8 +11,9 @@ use vmm_sys_util::signal;
 use super::lifecycle::{KICK, Lifecycle};
 use super::placement;
 use super::probe::Probe;
+use super::refusals::Refusals;
 use super::threads::Threads;
-use crate::arch::x86::{Processor, VcpuState};
+use crate::arch::x86::{EmulatorRefusal, Processor, VcpuState};
 use crate::error::{Context, Error, Result};
 use crate::exit::Exit;
 use crate::sandbox::Role;
@@ -42,6 +43,7 @@ pub struct VcpuRunner {
     /// Takes the vCPU's state, each time that a snapshot asks for it.
     pub states: mpsc::Sender<Result<VcpuState>>,
     pub probe: Probe,
+    pub refusals: Arc<Refusals>,
     /// Whether it has yet to run since its last snapshot.
     pub is_settled: bool,
 }
@@ -143,6 +145,7 @@ impl VcpuRunner {
             bus,
             plan,
             probe,
+            refusals,
             ..
         } = self;
         while !lifecycle.has_ended() {
@@ -161,13 +164,13 @@ impl VcpuRunner {
                     probe.move_syscall_entry(vcpu, address)?;
                 }
                 Ok(VcpuExit::Shutdown) => lifecycle.end(Ok(Exit::TripleFault)),
+                Ok(VcpuExit::InternalError) => match EmulatorRefusal::of(vcpu) {
+                    Some(refusal) => refusals.record(refusal)?,
+                    None => return cannot_run(vcpu, "InternalError"),
+                },
                 Ok(other) => {
                     let reason = format!("{other:x?}");
-                    let rip = vcpu.get_regs().context("read a vCPU's registers")?.rip;
-                    return Err(Error::Guest(format!(
-                        "KVM cannot run the guest's code at {rip:#x} ({reason}); \
-                     the host's kernel log may say why"
-                    )));
+                    return cannot_run(vcpu, &reason);
                 }
                 Err(error) if error.errno() == libc::EINTR => {
                     _ = signal::clear_signal(KICK);
@@ -182,6 +185,13 @@ impl VcpuRunner {
         }
         Ok(())
     }
+}
+
+fn cannot_run(vcpu: &VcpuFd, reason: &str) -> Result<()> {
+    let rip = vcpu.get_regs().context("read a vCPU's registers")?.rip;
+    Err(Error::Guest(format!(
+        "KVM cannot run the guest's code at {rip:#x} ({reason}); the host's kernel log may say why"
+    )))
 }
 
 /// `KVM_RUN` gives `EAGAIN` when a secondary vCPU has been woken by its start-up interrupt, and also

@@ -23,7 +23,7 @@ use crate::devices::virtio::{Attacher, vsock};
 use crate::error::{Context, Result};
 use crate::memory::{self, Anonymous, Backend, GuestRam, Shared};
 use crate::runtime::vcpu::{self, VcpuRunner};
-use crate::runtime::{Observation, Probe, Threads, placement};
+use crate::runtime::{Observation, Probe, Refusals, Threads, placement};
 use crate::sandbox::{self, Role};
 use crate::snapshot::Snapshot;
 
@@ -139,6 +139,8 @@ impl<'a> VmBuilder<'a> {
         let plan = Arc::new(plan);
         let fd = create_vm(&kvm)?;
         plan.configure_vm(&fd)?;
+        x86::set_spin_boost(&fd, machine.spin_boost)?;
+        x86::set_emulator_filter(&kvm, &fd, machine.emulator_filter)?;
         // SAFETY: `memory` outlives `fd` and the vCPUs' threads, here and in `Vm`.
         unsafe { memory::attach(&fd, &memory)? };
         x86::create_chipset(&fd, machine.chipset)?;
@@ -167,6 +169,7 @@ impl<'a> VmBuilder<'a> {
 
         let mut snapshotter = origin.snapshotter(Arc::clone(&processor));
         let observation = Observation::new(&fd, &memory);
+        let refusals = Arc::new(Refusals::new(machine.emulator_filter));
         let mut vcpus = Vec::new();
         for (index, vcpu) in (0..machine.cpu_count()).zip(vcpu_fds) {
             let statistics = pmu::Statistics::open(&vcpu)?;
@@ -177,6 +180,7 @@ impl<'a> VmBuilder<'a> {
                 plan: Arc::clone(&plan),
                 states: snapshotter.add_vcpu(),
                 probe: Probe::new(&observation, index.into()),
+                refusals: Arc::clone(&refusals),
                 is_settled: false,
             };
             let cpus = host_cpus.iter().cycle().nth(index.into()).cloned();
@@ -213,6 +217,7 @@ impl<'a> VmBuilder<'a> {
             machine: Mutex::new(machine.clone()),
             snapshotter: Mutex::new(snapshotter),
             observation,
+            refusals,
             metered_before: origin
                 .snapshot()
                 .and_then(Snapshot::metered)
@@ -224,7 +229,7 @@ impl<'a> VmBuilder<'a> {
     }
 }
 
-fn create_vm(kvm: &Kvm) -> Result<VmFd> {
+pub(super) fn create_vm(kvm: &Kvm) -> Result<VmFd> {
     let create = || {
         kvm.create_vm()
             .map_err(|it| Errno::from_raw_os_error(it.errno()))

@@ -2,7 +2,9 @@
 
 use kvm_ioctls::Kvm;
 
+use super::builder::create_vm;
 use crate::arch::x86;
+use crate::config::{EmulatorFilter, SpinBoost};
 use crate::error::Result;
 use crate::runtime::placement;
 use tallyvm_vpmu as pmu;
@@ -13,6 +15,18 @@ pub fn probe(request: &pmu::Request) -> Result<pmu::Plan> {
     placement::choose(&mut plan, 1, &[])?;
     plan.rehearse(&kvm)?;
     Ok(plan)
+}
+
+/// Tells whether this host can give a guest these mitigations.
+pub fn check_spin_boost(boost: SpinBoost) -> Result<()> {
+    let (kvm, _) = x86::open_kvm(&pmu::Request::default())?;
+    x86::set_spin_boost(&create_vm(&kvm)?, boost)
+}
+
+/// Tells whether this host can give a guest this filter.
+pub fn check_emulator_filter(filter: EmulatorFilter) -> Result<()> {
+    let (kvm, _) = x86::open_kvm(&pmu::Request::default())?;
+    x86::set_emulator_filter(&kvm, &create_vm(&kvm)?, filter)
 }
 
 /// The counters that a guest with a PMU gets on this host, if any.

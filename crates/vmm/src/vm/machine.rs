@@ -8,14 +8,14 @@ use kvm_ioctls::VmFd;
 use tallyvm_vpmu as pmu;
 
 use super::snapshotter::Snapshotter;
-use crate::arch::x86;
+use crate::arch::x86::{self, EmulatorRefusal};
 use crate::client::AgentClient;
 use crate::config::Machine;
 use crate::devices::DeviceManager;
 use crate::error::{Error, Result};
 use crate::exit::Exit;
 use crate::memory::GuestRam;
-use crate::runtime::{Observation, Threads};
+use crate::runtime::{Observation, Refusals, Threads};
 use crate::sys::lock;
 
 /// A running machine. Dropping it stops the guest and frees all that it held.
@@ -30,6 +30,7 @@ pub struct Vm {
     pub(super) machine: Mutex<Machine>,
     pub(super) snapshotter: Mutex<Snapshotter>,
     pub(super) observation: Arc<Observation>,
+    pub(super) refusals: Arc<Refusals>,
     /// The totals of the snapshot that it is a clone of.
     pub(super) metered_before: pmu::Metered,
     pub(super) plan: Arc<pmu::Plan>,
@@ -92,6 +93,12 @@ impl Vm {
     /// How the guest gets its PMU. Show its notice, if it has one, to the user.
     pub fn pmu_plan(&self) -> &pmu::Plan {
         &self.plan
+    }
+
+    /// What the [emulator filter](crate::EmulatorFilter) has refused, or would have: the first of each
+    /// instruction in each context, up to 32. The statistic `emulator_refusals` counts them all.
+    pub fn emulator_refusals(&self) -> Vec<EmulatorRefusal> {
+        self.refusals.list()
     }
 
     /// The machine's processors, in the guest's order.

@@ -27,7 +27,9 @@ mod virtiofsd;
 
 pub use builder::VmBuilder;
 pub use config::Config;
-pub use host::{guest_counters, kernel_series, nmi_verdict, probe};
+pub use host::{
+    check_emulator_filter, check_spin_boost, guest_counters, kernel_series, nmi_verdict, probe,
+};
 pub use installed_kernel::InstalledKernel;
 pub use machine::{Vcpu, Vm};
 #[cfg(feature = "flame-graph")]

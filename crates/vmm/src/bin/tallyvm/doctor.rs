@@ -9,7 +9,7 @@ use tallyvm::pmu::nmi::host::{Finding, Verdict};
 use tallyvm::pmu::{
     self, Counters, Filter, Mode, MsrGroups, Plan, Policy, Presence, Refusal, Request, Series,
 };
-use tallyvm::{Config, Error, Result};
+use tallyvm::{Config, EmulatorFilter, Error, Result};
 
 use crate::exit_code::FAILED;
 use crate::guest_kernel::GuestKernel;
@@ -85,6 +85,23 @@ const SETTINGS: [Setting; 7] = [
     },
 ];
 
+/// What does not depend on the PMU's mode, with its name in the JSON report, its flag and its trial.
+type Feature = (&'static str, &'static str, fn() -> Result<()>);
+
+const FEATURES: [Feature; 3] = [
+    ("meter", "--meter", || {
+        let mut request = Request::default();
+        request.meter = true;
+        tallyvm::probe(&request).map(drop)
+    }),
+    ("spin-boost", "--spin-boost", || {
+        tallyvm::check_spin_boost("ipi,relaxed,deboost".parse()?)
+    }),
+    ("emulator-filter", "--emulator-filter", || {
+        tallyvm::check_emulator_filter(EmulatorFilter::Enforce)
+    }),
+];
+
 /// What no guest gets, with its name in the JSON report and what a user of perf will notice.
 const UNSUPPORTED: [(&str, &str); 1] =
     [("pebs", "PEBS: precise events (:p), perf mem and perf c2c")];
@@ -94,6 +111,8 @@ pub struct Report {
     pub modes: [Result<Plan>; MODES.len()],
     /// In the order of [`SETTINGS`].
     settings: [Offer; SETTINGS.len()],
+    /// In the order of [`FEATURES`].
+    features: [Result<()>; FEATURES.len()],
     pub counters: Option<Counters>,
     series: Option<Vec<(Series, Presence)>>,
     nmi: Option<Verdict>,
@@ -174,6 +193,7 @@ impl Report {
         Self {
             settings: SETTINGS.map(|setting| setting.offer(&modes)),
             modes,
+            features: FEATURES.map(|(.., trial)| trial()),
             counters: tallyvm::guest_counters(),
             series: tallyvm::kernel_series(),
             nmi: tallyvm::nmi_verdict(),
@@ -204,6 +224,16 @@ impl Report {
             });
             (setting.name, details)
         });
+        let features = FEATURES
+            .iter()
+            .zip(&self.features)
+            .map(|((name, ..), outcome)| {
+                let problem = outcome.as_ref().err().map(with_flags);
+                (
+                    *name,
+                    json!({ "available": outcome.is_ok(), "problem": problem }),
+                )
+            });
         let kernel = self.kernel.as_ref().ok();
         let virtiofsd = self.virtiofsd.as_ref().ok();
         json!({
@@ -219,6 +249,7 @@ impl Report {
             },
             "modes": Value::from_iter(modes),
             "settings": Value::from_iter(settings),
+            "features": Value::from_iter(features),
             "counters": self.counters.map(|c| json!({ "general": c.general, "fixed": c.fixed })),
             "series": self.series.as_deref().map(series_json),
             "nmi": self.nmi.as_ref().map(nmi_json),
@@ -255,6 +286,8 @@ impl Report {
             lines.push("Settings of that PMU:".into());
             lines.extend(SETTINGS.iter().zip(&self.settings).map(setting_line));
         }
+        lines.push("Other features:".into());
+        lines.extend(FEATURES.iter().zip(&self.features).map(feature_line));
         lines.extend(self.series.as_deref().map(series_lines).unwrap_or_default());
         lines.extend(self.nmi.iter().flat_map(nmi_lines));
         lines.push(match &self.kernel {
@@ -299,6 +332,13 @@ fn setting_line((Setting { flag, .. }, offer): (&Setting, &Offer)) -> String {
     match offer {
         Ok(modes) => format!("  {flag:<25}yes, with --{}", modes.join(" or --")),
         Err(problem) => format!("  {flag:<25}no: {problem}"),
+    }
+}
+
+fn feature_line(((_, flag, _), outcome): (&Feature, &Result<()>)) -> String {
+    match outcome {
+        Ok(()) => format!("  {flag:<19}yes"),
+        Err(problem) => format!("  {flag:<19}no: {}", with_flags(problem)),
     }
 }
 

@@ -17,7 +17,7 @@ use crate::notify::notify;
 use crate::overlap::{self, OutputPath};
 use crate::streams::Stdin;
 use crate::supervisor::{Cause, Progress, Purpose, Supervisor};
-use crate::{observation, remedy, statistics, terminal};
+use crate::{observation, refusals, remedy, statistics, terminal};
 
 const DISK_PATIENCE: Duration = Duration::from_secs(10);
 
@@ -72,6 +72,8 @@ pub fn configure(arguments: &Run, pmu: Request) -> Result<Config> {
         .cpus(arguments.cpus)
         .memory_mib(arguments.memory)
         .pmu(pmu)
+        .spin_boost(arguments.spin_boost.unwrap_or_default())
+        .emulator_filter(arguments.emulator_filter.unwrap_or_default())
         .pin(arguments.pin.iter().cloned().flatten().map(usize::from));
     config = arguments.devices.add_to(config);
     config = arguments.environment.add_to_config(config);
@@ -226,6 +228,7 @@ pub fn with_machine(
     if supervisor.progress.cause.get() == Some(&Cause::Timeout) && code == TIMED_OUT {
         notify_of_timeout(arguments, &vm, purpose);
     }
+    refusals::messages(&vm).iter().for_each(notify);
     arguments.devices.failed_disks(&vm).for_each(notify);
     if let Err(error) = sync_drives(&vm, &mut supervisor) {
         // Dropping the machine would wait for a disk that has stalled.

@@ -20,6 +20,7 @@ mod observation;
 mod outside_profile;
 mod overlap;
 mod record;
+mod refusals;
 mod remedy;
 mod run;
 mod sandbox;

@@ -23,7 +23,10 @@ pub fn print(vm: &Vm, each_vcpu: bool) -> Result<()> {
 
 fn line(vm: &Vm, vcpu: &Vcpu) -> Result<String> {
     let metered = vcpu.metered()?.into_iter().flat_map(Metered::named);
-    let counts = vcpu.statistics().read()?.named().chain(metered);
+    let counts = vcpu.statistics().read()?.named();
+    let counts = counts
+        .chain(vcpu.statistics().read_optional()?)
+        .chain(metered);
     let pairs = counts.map(|(name, count)| match name {
         // KVM then sees only the PMIs during which the guest happens to exit.
         "nmi_direct_pmis" if vm.pmu_plan().passes_lvtpc_through() => format!("{name}=unknown"),

@@ -8,6 +8,7 @@ use std::time::Duration;
 use clap::{ArgGroup, Args, ValueEnum};
 use tallyvm::image::Image;
 use tallyvm::pmu::{Event, Filter, Mode, MsrGroups, ParseError, Policy, Request, Subset};
+use tallyvm::{EmulatorFilter, SpinBoost};
 
 use crate::devices::Devices;
 use crate::environment::Environment;
@@ -68,6 +69,13 @@ pub struct Run {
     /// the VM ends. A guest with a PMU gets two general counters fewer
     #[arg(long)]
     meter: bool,
+    /// Make vCPUs that share host CPUs spin less, by a list of ipi, relaxed and deboost
+    #[arg(long, value_name = "LIST")]
+    pub spin_boost: Option<SpinBoost>,
+    /// Limit KVM's instruction emulator to what belongs in each context: count reports anything
+    /// else, and enforce refuses it
+    #[arg(long, value_name = "MODE")]
+    pub emulator_filter: Option<EmulatorFilter>,
     /// Pin the vCPUs to these host CPUs in order, such as 2,4-6
     #[arg(long, value_name = "CPULIST", value_delimiter = ',', value_parser = cpu_range)]
     pub pin: Vec<RangeInclusive<u16>>,

@@ -15,7 +15,7 @@ use tallyvm::{Cache, Exit, Vm, VmBuilder};
 use tallyvm_api::log::{Level, MACHINE, PROCESS};
 use tallyvm_api::model::{Drive, IoEngine, LoadSnapshot};
 use tallyvm_api::{
-    Answer, At, Call, FIRECRACKER_VERSION, Fault, MeterCall, Observer, ObserverCall, Query, Reply,
+    Answer, At, Call, FIRECRACKER_VERSION, Fault, Observer, ObserverCall, OwnCall, Query, Reply,
     Request, Setting, Settings, Unsupported, open_output,
 };
 
@@ -24,7 +24,8 @@ use super::flags::Flags;
 use super::jobs::Jobs;
 use super::reporter::Reporter;
 use super::stdout::Stdout;
-use super::{live, meter, observer, signals, snapshots, translate};
+use super::{live, observer, own, signals, snapshots, translate};
+use crate::refusals;
 use crate::terminal::RawMode;
 
 /// How long the drives have to sync at the end.
@@ -131,8 +132,8 @@ impl<'a> Instance<'a> {
         if let Some(call) = ObserverCall::parse(request) {
             return Some(call.and_then(|call| observer::answer(call, vm, &mut self.observer)));
         }
-        let call = MeterCall::parse(request)?;
-        Some(call.and_then(|call| meter::answer(call, vm, &mut self.settings)))
+        let call = OwnCall::parse(request)?;
+        Some(call.and_then(|call| own::answer(call, vm, &mut self.settings)))
     }
 
     fn execute(&mut self, call: Call) -> Reply {
@@ -315,6 +316,9 @@ impl<'a> Instance<'a> {
     pub fn finish(mut self, mut result: Result<End, Fault>) -> Result<End, Fault> {
         if let Some(Live { vm, .. }) = &self.live {
             let synced = vm.stop_and_sync(EXIT_PATIENCE);
+            for message in refusals::messages(vm) {
+                self.reporter.log.write(Level::Warn, MACHINE, message);
+            }
             _ = self.reporter.flush(vm, &self.settings);
             if synced.is_err() || signals::caught().is_some() {
                 // Dropping the machine would wait for a disk or a terminal that has stalled.

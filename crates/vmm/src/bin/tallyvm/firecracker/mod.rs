@@ -5,8 +5,8 @@ mod flags;
 mod instance;
 mod jobs;
 mod live;
-mod meter;
 mod observer;
+mod own;
 mod reporter;
 mod signals;
 mod snapshots;
@@ -159,7 +159,7 @@ fn load(path: &Path, instance: &mut Instance<'_>) -> Result<ConfigFile, Fault> {
     let refuse = |fault| in_file(path, one_line(fault));
     let file = ConfigFile::read(path).map_err(refuse)?;
     instance.observer = file.observer;
-    instance.settings.meter = file.meter.filter(|meter| meter.enabled);
+    instance.settings.own = file.own;
     for (key, setting) in &file.settings {
         instance
             .set(setting.clone())

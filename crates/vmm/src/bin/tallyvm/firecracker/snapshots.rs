@@ -9,7 +9,9 @@ use tallyvm_api::model::{
     self, BackendType, CacheType, CreateSnapshot, LoadSnapshot, MsrGroup, NmiPolicy, PmuMode,
     SnapshotPages, SnapshotType,
 };
-use tallyvm_api::{At, Fault, Meter, Setting, Settings, Unsupported};
+use tallyvm_api::{At, Fault, Setting, Settings, Unsupported};
+
+use super::own;
 
 pub fn create(vm: &Vm, request: &CreateSnapshot, own_files: &[PathBuf]) -> Result<(), Fault> {
     if !vm.is_paused() {
@@ -90,7 +92,7 @@ pub fn settings(machine: &Machine) -> Settings {
         ..Default::default()
     };
     settings.pmu = pmu(&machine.pmu);
-    settings.meter = machine.pmu.meter.then_some(Meter { enabled: true });
+    settings.own = own::of(machine);
     machine
         .drives
         .iter()

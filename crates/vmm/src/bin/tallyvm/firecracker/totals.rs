@@ -71,6 +71,12 @@ pub fn of(vm: &Vm, settings: &Settings) -> Result<Totals, Fault> {
             .read()?
             .named()
             .for_each(|(name, count)| totals.add("pmu", name, count));
+        for (name, count) in vcpu.statistics().read_optional()? {
+            // It is a peak, which cannot be summed.
+            if name != "ple_longest_run" {
+                totals.add("kvm", name, count);
+            }
+        }
     }
     Ok(totals)
 }

@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use tallyvm::pmu::{self, Event, Filter, Mode, MsrGroups, Policy, Request};
 use tallyvm::{Cache, Config, ConfigBuilder, DEFAULT_BOOT_ARGS, Error, RateLimit, TokenBucket};
+use tallyvm::{EmulatorFilter, SpinBoost};
 use tallyvm_api::model::{self, CacheType, HugePages, MsrGroup, NmiPolicy, PmuMode};
-use tallyvm_api::{At, Fault, Setting, Settings, Unsupported};
+use tallyvm_api::{At, Fault, FilterMode, OwnSettings, Setting, Settings, Unsupported};
 
 use crate::remedy;
 
@@ -61,8 +62,9 @@ pub fn builder(settings: &Settings) -> Result<ConfigBuilder, Fault> {
         builder = builder.initrd(initrd);
     }
     let mut pmu = pmu(&settings.pmu)?;
-    pmu.meter = settings.meter.is_some();
+    pmu.meter = settings.own.meter.enabled;
     builder = machine(builder, &settings.machine_config)?.pmu(pmu);
+    builder = add_own(builder, settings.own);
     for settings in &settings.drives {
         builder = builder.drive(drive(settings)?);
     }
@@ -99,6 +101,9 @@ pub fn blame(error: Error) -> Fault {
         Error::Kernel { .. } => "boot-source.kernel_image_path",
         Error::TooLittleMemory { .. } => "machine-config.mem_size_mib",
         Error::Pmu(pmu::Error::Refused(pmu::Refusal::NoMeter(_))) => "meter",
+        Error::Pmu(pmu::Error::Refused(pmu::Refusal::MissingSeries(
+            series @ (pmu::Series::SpinBoost | pmu::Series::EmulatorFilter),
+        ))) => series.name(),
         Error::Pmu(_) => "pmu",
         _ => "",
     };
@@ -205,6 +210,20 @@ pub fn rate_limit(limiter: Option<model::RateLimiter>) -> RateLimit {
     limit.bytes = limiter.bandwidth.map(bucket);
     limit.operations = limiter.ops.map(bucket);
     limit
+}
+
+/// The meter goes with the PMU's request instead.
+fn add_own(builder: ConfigBuilder, own: OwnSettings) -> ConfigBuilder {
+    let mut boost = SpinBoost::default();
+    boost.ipi = own.spin_boost.ipi;
+    boost.relaxed = own.spin_boost.relaxed;
+    boost.deboost = own.spin_boost.deboost;
+    let filter = match own.emulator_filter.mode {
+        FilterMode::Off => EmulatorFilter::Off,
+        FilterMode::Count => EmulatorFilter::Count,
+        FilterMode::Enforce => EmulatorFilter::Enforce,
+    };
+    builder.spin_boost(boost).emulator_filter(filter)
 }
 
 fn pmu(settings: &model::Pmu) -> Result<Request, Fault> {
