@@ -67,6 +67,8 @@ fn a_pmi_takes_one_exit() -> Outcome {
 /// KVM then switches the PMU around each entry. It does not wait for a PMI that skids.
 fn they_keep_coming_beside_the_hosts_events() -> Outcome {
     let mut guest = sampling_guest(X2APIC, true)?;
+    // The first fetch from a page of code exits, which during a skid would cost that PMI.
+    guest.run(take_pmis)?;
     let mut outcome = Ok(());
     let target = tallyvm_guest_tests::pmu::event::Target::Thread(0);
     recorder(target).count(&mut || outcome = guest.run(take_pmis));
