@@ -1,10 +1,9 @@
 //! What a request asks for.
 
-use serde::de::DeserializeOwned;
-
 use crate::Method::{Delete, Get, Patch, Put};
+use crate::json::parse_body;
 use crate::model::*;
-use crate::{At, Fault, Request, Setting, Unsupported, json};
+use crate::{At, Fault, Request, Setting, Unsupported};
 
 /// A parsed request. The variants group the requests by when they are allowed.
 #[derive(Clone, Debug, PartialEq)]
@@ -149,13 +148,6 @@ fn unsupported_feature(steps: &[&str]) -> Option<Unsupported> {
         ["pmem", ..] => Unsupported::Pmem,
         _ => return None,
     })
-}
-
-pub(crate) fn parse_body<T: DeserializeOwned>(body: &[u8]) -> Result<T, Fault> {
-    if body.is_empty() {
-        return Err(Fault::new("this request needs a JSON body"));
-    }
-    json::parse(&json::decode(body)?)
 }
 
 fn check_id(in_path: &str, in_body: &str) -> Result<(), Fault> {

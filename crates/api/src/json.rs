@@ -113,3 +113,11 @@ fn child<'a>(parent: &'a str, step: &str) -> Option<&'a RawValue> {
 fn line_at(text: impl AsRef<[u8]>, offset: usize) -> usize {
     text.as_ref()[..offset].split(|&byte| byte == b'\n').count()
 }
+
+/// Parses the body of a request that needs one.
+pub fn parse_body<T: DeserializeOwned>(body: &[u8]) -> Result<T, Fault> {
+    if body.is_empty() {
+        return Err(Fault::new("this request needs a JSON body"));
+    }
+    parse(&decode(body)?)
+}

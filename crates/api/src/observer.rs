@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::Method::{Delete, Get, Put};
-use crate::call::parse_body;
+use crate::json::parse_body;
 use crate::{Fault, Request};
 
 /// The body of `PUT /observer`, and the config file's key `observer`.

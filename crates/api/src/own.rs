@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::Method::{Get, Put};
-use crate::call::parse_body;
+use crate::json::parse_body;
 use crate::{Fault, Request};
 
 /// The body of `PUT /meter`, and the config file's key `meter`.

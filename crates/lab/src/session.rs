@@ -100,7 +100,11 @@ impl Lab {
         if let Some(stand_in) = self.settings.stand_in {
             stand_in.answer_survey(run.host)?;
             if stand_in.replaces(run.host) {
-                stand_in.take_over(&mut run);
+                let (host, observe, slowdown) = stand_in.host();
+                run.host_args += stand_in.host_args(run.host);
+                run.host = host;
+                run.observe = run.observe.or(observe);
+                run.timeout = run.timeout.saturating_mul(slowdown);
             }
         }
         let run = &run;

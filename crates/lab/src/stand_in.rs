@@ -7,7 +7,7 @@ use std::{env, thread};
 use anyhow::{Result, bail};
 use clap::ValueEnum;
 
-use crate::{HostKind, Observation, Run};
+use crate::{HostKind, Observation};
 
 /// The variable that stops every test before its first boot. Those whose host the stand-in replaces add
 /// their names to the file that it names.
@@ -48,24 +48,20 @@ impl StandIn {
         }
     }
 
-    /// Moves `run` to this host, which [replaces](Self::replaces) its own.
-    pub(crate) fn take_over(self, run: &mut Run) {
-        if self == Self::Filtering {
-            run.host_args += " kvm.force_emulator_filter=1";
-            run.host_args += match run.host {
-                HostKind::Amd => " kvm.enable_pmu=0",
-                HostKind::Emulated => " kvm_intel.enable_mediated_pmu=0",
-                _ => "",
-            };
+    /// The kernel arguments that it needs in order to take the place of `host`.
+    pub(crate) fn host_args(self, host: HostKind) -> &'static str {
+        match (self, host) {
+            (Self::Filtering, HostKind::Amd) => " kvm.force_emulator_filter=1 kvm.enable_pmu=0",
+            (Self::Filtering, HostKind::Emulated) => {
+                " kvm.force_emulator_filter=1 kvm_intel.enable_mediated_pmu=0"
+            }
+            (Self::Filtering, _) => " kvm.force_emulator_filter=1",
+            _ => "",
         }
-        let (host, observe, slowdown) = self.host();
-        run.host = host;
-        run.observe = run.observe.or(observe);
-        run.timeout = run.timeout.saturating_mul(slowdown);
     }
 
     /// The host, what observes it, and how many times its deadline a run gets there.
-    fn host(self) -> (HostKind, Option<Observation>, u32) {
+    pub(crate) fn host(self) -> (HostKind, Option<Observation>, u32) {
         match self {
             Self::Filtering => (HostKind::Switchable, None, 3),
             Self::Debug => (HostKind::Debug, None, 5),
