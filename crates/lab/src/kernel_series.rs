@@ -155,9 +155,14 @@ mod tests {
     }
 
     #[test]
-    fn every_series_needs_the_core() {
+    fn the_series_for_the_pmu_need_the_core_and_the_others_nothing() {
+        let standalone = ["emulator-filter", "spin-boost", "watch"];
         for series in KernelSeries::all().unwrap() {
-            assert_eq!(with_needs(&[&series.name]).unwrap()[0].name, CORE);
+            if standalone.contains(&series.name.as_str()) {
+                assert!(series.needs.is_empty(), "{}", series.name);
+            } else {
+                assert_eq!(with_needs(&[&series.name]).unwrap()[0].name, CORE);
+            }
         }
     }
 
